@@ -1,0 +1,1 @@
+"""The intermediate representation: immutable data that every other layer reads."""

@@ -1,0 +1,70 @@
+"""The base of all IR data, and generic traversal over it."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any, ClassVar, TypeVar
+
+from cake.ir.diagnostics import TYPE, require
+
+T = TypeVar("T")
+_IDENTIFIER = re.compile(r"[A-Za-z][A-Za-z0-9_]*\Z")
+
+
+class Node:
+    """A frozen dataclass that is typed at construction. Its class name is its tag in the JSON form."""
+
+    registry: ClassVar[dict[str, type[Node]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        known = Node.registry.get(cls.__name__)
+        if known and known.__module__ != cls.__module__ and known.__module__.startswith("cake."):
+            raise TypeError(f"{known.__module__} already has an IR class named {cls.__name__}: choose another name")
+        Node.registry[cls.__name__] = cls
+
+    def __post_init__(self) -> None:
+        self.check()
+
+    def check(self) -> None:
+        """The type rule: raise `ScheduleError` if the fields do not fit together."""
+
+
+def check_name(name: str) -> None:
+    """Names reach the generated CUDA, so nothing but an identifier may pass."""
+    require(isinstance(name, str) and _IDENTIFIER.match(name), TYPE, f"{name!r} is not a valid name",
+            "use ASCII letters, digits and underscores, starting with a letter")
+
+
+@cache
+def field_names(cls: type) -> tuple[str, ...]:
+    return tuple(field.name for field in dataclasses.fields(cls))
+
+
+def find(root: object, kind: type[T]) -> Iterator[T]:
+    """Every node of a kind under `root` (a node or a tuple of them), parents first, with repeats."""
+    stack = [root]
+    while stack:
+        item = stack.pop()
+        if isinstance(item, kind):
+            yield item
+        if isinstance(item, Node):
+            stack.extend(getattr(item, name) for name in reversed(field_names(type(item))))
+        elif isinstance(item, tuple | list):
+            stack.extend(reversed(item))
+
+
+def rewrite(root: T, change: Callable[[Any], Any]) -> T:
+    """Rebuild `root` from the leaves up, passing each node through `change`."""
+    item: Any = root
+    if isinstance(item, tuple):
+        parts: Any = tuple(rewrite(part, change) for part in item)
+        return root if all(new is old for new, old in zip(parts, item, strict=True)) else parts
+    if not isinstance(item, Node):
+        return root
+    fields = {name: rewrite(getattr(item, name), change) for name in field_names(type(item))}
+    if any(value is not getattr(item, name) for name, value in fields.items()):
+        item = type(item)(**fields)
+    return change(item)

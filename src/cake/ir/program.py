@@ -1,0 +1,242 @@
+"""Statements, kernels and programs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, ClassVar
+
+from cake.ir.diagnostics import DECLARATION, NOWHERE, TYPE, Location, require
+from cake.ir.dtypes import boolean
+from cake.ir.effects import Effect
+from cake.ir.expr import Expr, Symbol, Value, is_launch_constant, is_scalar
+from cake.ir.node import Node, check_name, field_names, find
+from cake.ir.resources import Barrier, Buffer, Declared, NamedBarrier, Role, Tensor, check_index
+
+if TYPE_CHECKING:
+    from cake.codegen.writer import Writer
+    from cake.ir.facts import Spread
+    from cake.simulate.threads import SimulatedThreads
+
+
+@dataclass(frozen=True)
+class Statement(Node):
+    where: Location = field(default=NOWHERE, compare=False, kw_only=True)
+
+    @property
+    def bodies(self) -> tuple[Body, ...]:
+        return ()
+
+
+Body = tuple[Statement, ...]
+
+
+@dataclass(frozen=True)
+class Instruction(Statement):
+    """One primitive: its type rule (`check`), effects, simulation, CUDA text and cost.
+
+    A field named `result` defines new registers, and one named `target` updates existing ones.
+    """
+
+    feature: ClassVar[str | None] = None
+    """What the target must have; see `cake.targets`."""
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        return (self.feature,) if self.feature else ()
+
+    def describe(self) -> tuple[Effect, ...]:
+        """The effects, in the order in which they happen."""
+        return ()
+
+    def simulate(self, threads: SimulatedThreads) -> None:
+        """Move and compute data. Synchronization needs no code here: the scheduler reads it from the effects."""
+
+    def emit(self, out: Writer) -> None:
+        raise NotImplementedError
+
+    def cost(self) -> dict[str, float]:
+        """What one warp asks of each pipe: instructions for `alu`, `fma`, `special`, `shuffle` and `memory`, and
+        16-bit-equivalent operations for `tensor`. Bytes moved are in the effects."""
+        return {"alu": 1}
+
+    def spread(self, operands: Spread) -> Spread:
+        """How widely the result differs between threads, given the widest of the operands."""
+        return operands
+
+    @cached_property
+    def effects(self) -> tuple[Effect, ...]:
+        return self.describe()
+
+    @property
+    def defines(self) -> Value | None:
+        return getattr(self, "result", None)
+
+    @property
+    def updates(self) -> Value | None:
+        return getattr(self, "target", None)
+
+    @cached_property
+    def operands(self) -> tuple[object, ...]:
+        return tuple(getattr(self, name) for name in field_names(type(self)) if name not in ("result", "target", "where"))
+
+    @cached_property
+    def reads(self) -> tuple[Value, ...]:
+        return tuple(dict.fromkeys(find(self.operands, Value)))
+
+
+def check_condition(condition: Expr) -> None:
+    require(condition.dtype is boolean and is_scalar(condition), TYPE, f"a condition must be a bool scalar, not `{condition}`",
+            "compare it, as in `x != 0`; choose between tiles with `cake.where`")
+
+
+@dataclass(frozen=True)
+class For(Statement):
+    """`index` runs from `start` while it is below `stop`. `step` is positive, and the bounds are read once."""
+
+    index: Value
+    start: Expr
+    stop: Expr
+    step: Expr
+    body: Body
+    unroll: int = 1
+
+    def check(self) -> None:
+        check_index("a loop bound", self.index, self.start, self.stop, self.step)
+        require(getattr(self.step, "value", 1) > 0 and self.unroll > 0, TYPE, "a loop's step must be positive",
+                "count upwards, and subtract the index from the end")
+
+    @property
+    def bodies(self) -> tuple[Body, ...]:
+        return (self.body,)
+
+
+@dataclass(frozen=True)
+class While(Statement):
+    """Runs while `condition`, a variable that the body updates, is true."""
+
+    condition: Value
+    body: Body
+
+    def check(self) -> None:
+        check_condition(self.condition)
+
+    @property
+    def bodies(self) -> tuple[Body, ...]:
+        return (self.body,)
+
+
+@dataclass(frozen=True)
+class If(Statement):
+    condition: Expr
+    body: Body
+    otherwise: Body = ()
+
+    def check(self) -> None:
+        check_condition(self.condition)
+
+    @property
+    def bodies(self) -> tuple[Body, ...]:
+        return self.body, self.otherwise
+
+
+@dataclass(frozen=True)
+class RoleRegion(Statement):
+    """Code that only one role's warps run. Code outside such regions is run by every thread."""
+
+    role: Role
+    body: Body
+
+    @property
+    def bodies(self) -> tuple[Body, ...]:
+        return (self.body,)
+
+
+def statements(body: Body) -> Iterator[Statement]:
+    """Every statement, nested ones too, in source order."""
+    for statement in body:
+        yield statement
+        for inner in statement.bodies:
+            yield from statements(inner)
+
+
+def instructions(body: Body) -> Iterator[Instruction]:
+    return (statement for statement in statements(body) if isinstance(statement, Instruction))
+
+
+@dataclass(frozen=True)
+class Kernel(Declared):
+    """One launch. Clusters are `cluster` consecutive blocks along x. A launch with an empty grid is skipped."""
+
+    grid: tuple[Expr, Expr, Expr]
+    roles: tuple[Role, ...]
+    buffers: tuple[Buffer, ...]
+    barriers: tuple[Barrier, ...]
+    named_barriers: tuple[NamedBarrier, ...]
+    body: Body
+    cluster: int = 1
+    blocks_per_sm: int = 1
+    dependent: bool = False
+    """It may start before the previous launch on the stream has finished."""
+
+    def check(self) -> None:
+        super().check()
+        check_index("the grid", *self.grid)
+        require(all(map(is_launch_constant, self.grid)), DECLARATION, "the grid must be known at launch",
+                "compute it from shapes and scalar arguments")
+        require(self.roles, DECLARATION, f"`{self.name}` declares no role", "add `cake.role(name, warps=...)`")
+        require([warp for role in self.roles for warp in role.all_warps] == list(range(self.warps)), DECLARATION,
+                f"the roles of `{self.name}` do not tile its warps")
+        require(self.cluster > 0 and self.blocks_per_sm > 0, DECLARATION, "a cluster and a multiprocessor hold at least one block")
+
+    @property
+    def warps(self) -> int:
+        return self.roles[-1].all_warps.stop
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps
+
+    @property
+    def shared_bytes(self) -> int:
+        return max([0, *(buffer.end for buffer in self.buffers), *(barrier.end for barrier in self.barriers)])
+
+
+@dataclass(frozen=True)
+class Requirement(Node):
+    """A condition on launch constants that the host checks before every launch."""
+
+    condition: Expr
+    text: str
+    where: Location = field(default=NOWHERE, compare=False, kw_only=True)
+
+    def check(self) -> None:
+        check_condition(self.condition)
+        require(is_launch_constant(self.condition), TYPE, "a requirement may only depend on shapes and scalar arguments",
+                "state what depends on data with `cake.assume`")
+
+
+@dataclass(frozen=True)
+class Program(Declared):
+    """Kernels launched in order on one stream, over the caller's arguments and uninitialized scratch tensors."""
+
+    target: str
+    arguments: tuple[Tensor | Symbol, ...]
+    kernels: tuple[Kernel, ...]
+    scratch: tuple[Tensor, ...] = ()
+    requirements: tuple[Requirement, ...] = ()
+    example: tuple[tuple[str, int | float], ...] = ()
+    """A typical value for each dimension and scalar argument, specialized ones included."""
+    parameters: tuple[tuple[str, str], ...] = ()
+    """The compile-time parameters that it was traced with, for people to read."""
+
+    def check(self) -> None:
+        super().check()
+        check_name(self.target)
+        names = [item.name for item in (*self.arguments, *self.scratch)]
+        require(len(set(names)) == len(names), DECLARATION, f"two tensors of `{self.name}` have one name", "rename one")
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return (*(argument for argument in self.arguments if isinstance(argument, Tensor)), *self.scratch)
