@@ -1,0 +1,46 @@
+"""What the verifier answers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from cake.ir.diagnostics import Diagnostic
+
+Verdict = Literal["proved", "bounded", "incomplete", "error"]
+VERSION = 1
+OUTSIDE_THE_MODEL = (
+    "races in global memory, except on one block's own unfinished TMA stores",
+    "the values that are computed, and whether every output element is written",
+    "whether a loop that depends on data ends",
+    "overflow of 32-bit counters and sums",
+)
+
+
+@dataclass(frozen=True)
+class Report:
+    verdict: Verdict
+    diagnostics: tuple[Diagnostic, ...] = ()
+    preconditions: tuple[str, ...] = ()
+    """What the verdict takes as true."""
+    shapes: tuple[dict[str, int], ...] = ()
+    """With `bounded`, the shapes that were tried."""
+    not_analyzed: tuple[str, ...] = ()
+    states: int = 0
+    """How many distinct states the induction met."""
+
+    @property
+    def errors(self) -> tuple[Diagnostic, ...]:
+        return tuple(found for found in self.diagnostics if found.severity == "error")
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "version": VERSION,
+            "verdict": self.verdict,
+            "diagnostics": [found.to_json() for found in self.diagnostics],
+            "preconditions": list(self.preconditions),
+            "shapes": list(self.shapes),
+            "not_analyzed": list(self.not_analyzed),
+            "outside_the_model": list(OUTSIDE_THE_MODEL),
+            "states": self.states,
+        }
