@@ -87,7 +87,9 @@ class ScheduleError(Exception):
 
     def located(self, where: Location) -> ScheduleError:
         """The same error, with `where` on every diagnostic that has no line yet."""
-        return ScheduleError(*(found if found.where.line else replace(found, where=where) for found in self.diagnostics))
+        return ScheduleError(
+            *(found if found.where.line else replace(found, where=where) for found in self.diagnostics)
+        )
 
 
 def error(code: Code, message: str, fix: str = "", where: Location = NOWHERE) -> ScheduleError:
@@ -103,21 +105,45 @@ def require(condition: object, code: Code, message: str, fix: str = "") -> None:
 SYNTAX = Code("E001", "semantics", "the file is not valid Python", "correct the syntax at this line")
 PYTHON = Code("E002", "semantics", "Python raised an exception", "correct the Python code at this line")
 TYPE = Code("E101", "data", "operand types do not fit", "convert explicitly with `.to(dtype)`")
-LAYOUT = Code("E102", "data", "register layouts do not fit",
-              "give both tiles one layout, or pass one through shared memory")
+LAYOUT = Code(
+    "E102", "data", "register layouts do not fit", "give both tiles one layout, or pass one through shared memory"
+)
 SHAPE = Code("E103", "data", "shapes do not fit", "make the extents agree")
-TRACED_BOOL = Code("E104", "semantics", "Python needs a value that is only known on the GPU",
-                   "use `cake.when`, `cake.where` or `cake.range`, and `&`, `|`, `~` for logic")
-LOOP_CARRIED = Code("E105", "semantics", "a Python name carries state around a run-time loop",
-                    "create a `cake.var` before the loop and update it with `.set(...)`")
-LOOP_EXIT = Code("E106", "semantics", "a run-time loop was left early",
-                 "guard the rest of the body with `cake.when`, or loop with `cake.repeat_while`")
-SCOPE = Code("E107", "semantics", "a value is used outside its role or region",
-             "create a `cake.var` in the outer region and `.set(...)` it; between roles, use shared memory")
-DECLARATION = Code("E108", "semantics", "a declaration is missing or out of place",
-                   "declare roles, buffers, barriers and the grid at the top of the schedule")
-REQUIREMENT = Code("E109", "semantics", "a requirement of the schedule does not hold",
-                   "choose parameters or a shape that meet it")
-UNSUPPORTED = Code("E201", "hardware", "the target lacks this instruction", "use the alternative named, or a newer target")
+TRACED_BOOL = Code(
+    "E104",
+    "semantics",
+    "Python needs a value that is only known on the GPU",
+    "use `cake.when`, `cake.where` or `cake.range`, and `&`, `|`, `~` for logic",
+)
+LOOP_CARRIED = Code(
+    "E105",
+    "semantics",
+    "a Python name carries state around a run-time loop",
+    "create a `cake.var` before the loop and update it with `.set(...)`",
+)
+LOOP_EXIT = Code(
+    "E106",
+    "semantics",
+    "a run-time loop was left early",
+    "guard the rest of the body with `cake.when`, or loop with `cake.repeat_while`",
+)
+SCOPE = Code(
+    "E107",
+    "semantics",
+    "a value is used outside its role or region",
+    "create a `cake.var` in the outer region and `.set(...)` it; between roles, use shared memory",
+)
+DECLARATION = Code(
+    "E108",
+    "semantics",
+    "a declaration is missing or out of place",
+    "declare roles, buffers, barriers and the grid at the top of the schedule",
+)
+REQUIREMENT = Code(
+    "E109", "semantics", "a requirement of the schedule does not hold", "choose parameters or a shape that meet it"
+)
+UNSUPPORTED = Code(
+    "E201", "hardware", "the target lacks this instruction", "use the alternative named, or a newer target"
+)
 FORM = Code("E202", "hardware", "the instruction has no such form", "use a shape and type that the instruction admits")
 ALIGNMENT = Code("E203", "hardware", "an address is not aligned", "align the offset, stride or start")

@@ -63,7 +63,9 @@ class DType:
             low, high = self.limits
             wide = np.nan_to_num(array.astype(np.float64))
             inside = np.where((wide > low) & (wide < high), wide, 0).astype(self.storage)
-            return np.where(wide >= high, self.storage.type(high), np.where(wide <= low, self.storage.type(low), inside))
+            return np.where(
+                wide >= high, self.storage.type(high), np.where(wide <= low, self.storage.type(low), inside)
+            )
         if self is tf32:
             single = array.astype(np.float32)
             rounded = ((single.view(np.uint32) + np.uint32(0x1000)) & np.uint32(0xFFFFE000)).view(np.float32)
@@ -92,7 +94,10 @@ f64 = DType("f64", "float", 64, np.dtype(np.float64))
 tf32 = DType("tf32", "float", 32, np.dtype(np.float32))
 """float32 bits of which a tensor core reads only the top 19. A type of its own, so that the loss is never silent."""
 
-DTYPES = {dtype.name: dtype for dtype in (boolean, i8, i16, i32, i64, u8, u16, u32, u64, e4m3, e5m2, f16, bf16, f32, f64, tf32)}
+DTYPES = {
+    dtype.name: dtype
+    for dtype in (boolean, i8, i16, i32, i64, u8, u16, u32, u64, e4m3, e5m2, f16, bf16, f32, f64, tf32)
+}
 _BY_STORAGE = {dtype.storage.name: dtype for dtype in DTYPES.values() if dtype is not tf32}
 
 

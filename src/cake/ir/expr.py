@@ -27,7 +27,11 @@ class Const(Expr):
     def check(self) -> None:
         if not self.dtype.is_float:
             low, high = self.dtype.limits
-            require(isinstance(self.value, int) and low <= self.value <= high, TYPE, f"{self.value} is not a value of {self.dtype}")
+            require(
+                isinstance(self.value, int) and low <= self.value <= high,
+                TYPE,
+                f"{self.value} is not a value of {self.dtype}",
+            )
 
     def __str__(self) -> str:
         return str(self.value)
@@ -89,14 +93,19 @@ class Apply(Expr):
 
     def check(self) -> None:
         require(self.op in OPS, TYPE, f"there is no operation `{self.op}`", f"use one of {', '.join(OPS)}")
-        require(OPS[self.op].result_type([arg.dtype for arg in self.args]) is self.dtype, TYPE,
-                f"`{self.op}` does not give {self.dtype}")
+        require(
+            OPS[self.op].result_type([arg.dtype for arg in self.args]) is self.dtype,
+            TYPE,
+            f"`{self.op}` does not give {self.dtype}",
+        )
 
     def __str__(self) -> str:
         symbol = OPS[self.op].symbol
         if not symbol:
             return f"{self.op}({', '.join(map(str, self.args))})"
-        return f" {symbol} ".join(f"({arg})" if isinstance(arg, Apply) and OPS[arg.op].symbol else str(arg) for arg in self.args)
+        return f" {symbol} ".join(
+            f"({arg})" if isinstance(arg, Apply) and OPS[arg.op].symbol else str(arg) for arg in self.args
+        )
 
 
 @dataclass(frozen=True)
@@ -109,8 +118,12 @@ class Cast(Expr):
 
     def check(self) -> None:
         if self.bitwise:
-            require(self.arg.dtype.bits == self.dtype.bits and boolean not in (self.dtype, self.arg.dtype), TYPE,
-                    f"the bits of {self.arg.dtype} cannot be read as {self.dtype}", "bitcast to a type of the same width")
+            require(
+                self.arg.dtype.bits == self.dtype.bits and boolean not in (self.dtype, self.arg.dtype),
+                TYPE,
+                f"the bits of {self.arg.dtype} cannot be read as {self.dtype}",
+                "bitcast to a type of the same width",
+            )
 
     def __str__(self) -> str:
         return f"{'bits_as_' * self.bitwise}{self.dtype}({self.arg})"
@@ -124,8 +137,12 @@ def constant(value: bool | int | float, dtype: DType) -> Const:
     if dtype.is_float:
         with np.errstate(over="ignore"):
             return Const(float(dtype.convert(float(value))), dtype)
-    require(isinstance(value, int), TYPE, f"the literal {value} is not a value of {dtype}",
-            "convert the other operand with `.to(cake.f32)`")
+    require(
+        isinstance(value, int),
+        TYPE,
+        f"the literal {value} is not a value of {dtype}",
+        "convert the other operand with `.to(cake.f32)`",
+    )
     Const(value, dtype)
     return Const(bool(value) if dtype is boolean else int(value), dtype)
 

@@ -22,7 +22,13 @@ class Spread(IntEnum):
     LANE = 4
 
 
-_SPECIALS = {"lane": Spread.LANE, "thread": Spread.LANE, "block_thread": Spread.LANE, "warp": Spread.WARP, "copy": Spread.COPY}
+_SPECIALS = {
+    "lane": Spread.LANE,
+    "thread": Spread.LANE,
+    "block_thread": Spread.LANE,
+    "warp": Spread.WARP,
+    "copy": Spread.COPY,
+}
 
 
 class Facts:
@@ -36,7 +42,9 @@ class Facts:
             self._promise(requirement.condition)
         for instruction in instructions(kernel.body):
             for effect in instruction.effects:
-                if isinstance(effect, Precondition) and any(instruction is top for top in _unconditional(kernel.body, effect)):
+                if isinstance(effect, Precondition) and any(
+                    instruction is top for top in _unconditional(kernel.body, effect)
+                ):
                     self._promise(effect.condition)
         before = None
         while before != (self._spreads, self._multiples):
@@ -115,7 +123,9 @@ class Facts:
                 self._visit_instruction(statement, guards)
             elif isinstance(statement, For):
                 moves = max(self.spread(statement.start), self.spread(statement.step))
-                self._note(statement.index, moves, math.gcd(self.multiple(statement.start), self.multiple(statement.step)))
+                self._note(
+                    statement.index, moves, math.gcd(self.multiple(statement.start), self.multiple(statement.step))
+                )
                 guard = max(moves, self.spread(statement.stop))
             elif isinstance(statement, If | While):
                 guard = self.spread(statement.condition)

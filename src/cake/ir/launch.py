@@ -18,17 +18,23 @@ GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
 def launch_requirements(program: Program) -> list[Requirement]:
     """What the author declared, and what the instructions need of shapes and strides."""
-    derived = [Requirement(effect.condition, effect.text, where=instruction.where)
-               for kernel in program.kernels for instruction in instructions(kernel.body) for effect in instruction.effects
-               if isinstance(effect, Precondition) and is_launch_constant(effect.condition)]
+    derived = [
+        Requirement(effect.condition, effect.text, where=instruction.where)
+        for kernel in program.kernels
+        for instruction in instructions(kernel.body)
+        for effect in instruction.effects
+        if isinstance(effect, Precondition) and is_launch_constant(effect.condition)
+    ]
     return list(dict.fromkeys([*program.requirements, *derived]))
 
 
 def bind(program: Program, arguments: Sequence[Geometry | int | float], sm_count: int) -> Symbols:
     """The value of every symbol for these arguments. Raises `ValueError` or `TypeError` if they do not fit."""
     if len(arguments) != len(program.arguments):
-        raise TypeError(f"{program.name} takes {len(program.arguments)} arguments "
-                        f"({', '.join(item.name for item in program.arguments)}), not {len(arguments)}")
+        raise TypeError(
+            f"{program.name} takes {len(program.arguments)} arguments "
+            f"({', '.join(item.name for item in program.arguments)}), not {len(arguments)}"
+        )
     symbols: Symbols = {SMS.name: sm_count}
     tensors = []
     for declared, given in zip(program.arguments, arguments, strict=True):
@@ -38,7 +44,9 @@ def bind(program: Program, arguments: Sequence[Geometry | int | float], sm_count
         assert isinstance(given, tuple)
         shape, strides = given
         if len(shape) != len(declared.shape) or max(shape) >= 2**31:
-            raise ValueError(f"`{declared}` must have shape {_pattern(declared)} with every extent below 2^31, not {tuple(shape)}")
+            raise ValueError(
+                f"`{declared}` must have shape {_pattern(declared)} with every extent below 2^31, not {tuple(shape)}"
+            )
         for expr, number in zip(declared.shape + declared.strides, (*shape, *strides), strict=True):
             if isinstance(expr, Symbol):
                 symbols.setdefault(expr.name, int(number))
@@ -53,7 +61,9 @@ def scalar_value(symbol: Symbol, given: Any) -> Any:
     if hasattr(given, "item") and getattr(given, "shape", None) == () and not hasattr(given, "device_type"):
         given = given.item()
     if not isinstance(given, int | float if symbol.dtype.is_float else int):
-        raise TypeError(f"`{symbol}` must be a Python {'number' if symbol.dtype.is_float else 'integer'}, not {type(given).__name__}")
+        raise TypeError(
+            f"`{symbol}` must be a Python {'number' if symbol.dtype.is_float else 'integer'}, not {type(given).__name__}"
+        )
     if symbol.dtype.is_float:
         return symbol.dtype.convert(float(given))[()]
     if symbol.dtype.wrap(int(given)) != given:
@@ -65,10 +75,16 @@ def example_symbols(program: Program, shape: Mapping[str, int | float] | None = 
     """Symbols for contiguous tensors of the example's shape, with `shape` laid over it. Requirements are not checked."""
     symbols: Symbols = {SMS.name: sm_count, **dict(program.example), **(shape or {})}
     for declared in program.arguments:
-        needed = [leaf for extent in declared.shape for leaf in leaves(extent)] if isinstance(declared, Tensor) else [declared]
+        needed = (
+            [leaf for extent in declared.shape for leaf in leaves(extent)]
+            if isinstance(declared, Tensor)
+            else [declared]
+        )
         missing = [leaf.name for leaf in needed if isinstance(leaf, Symbol) and leaf.name not in symbols]
         if missing:
-            raise ValueError(f"{program.name} has no example value for {missing[0]}: give it in the shape, or in `example=`")
+            raise ValueError(
+                f"{program.name} has no example value for {missing[0]}: give it in the shape, or in `example=`"
+            )
         if isinstance(declared, Symbol):
             symbols[declared.name] = scalar_value(declared, symbols[declared.name])
             continue
@@ -88,9 +104,14 @@ def check_requirements(program: Program, symbols: Symbols) -> None:
             raise ValueError(f"{requirement.text} ({requirement.where}{given})")
     for kernel in program.kernels:
         grid = grid_of(kernel, symbols)
-        if any(not 0 <= size <= limit for size, limit in zip(grid, GRID_LIMITS, strict=True)) or grid[0] % kernel.cluster:
-            raise ValueError(f"{kernel.where}: `{kernel}` cannot be launched on a grid of {grid}: "
-                             f"the limits are {GRID_LIMITS}, and x must be a multiple of the cluster size {kernel.cluster}")
+        if (
+            any(not 0 <= size <= limit for size, limit in zip(grid, GRID_LIMITS, strict=True))
+            or grid[0] % kernel.cluster
+        ):
+            raise ValueError(
+                f"{kernel.where}: `{kernel}` cannot be launched on a grid of {grid}: "
+                f"the limits are {GRID_LIMITS}, and x must be a multiple of the cluster size {kernel.cluster}"
+            )
 
 
 def shape_of(tensor: Tensor, symbols: Symbols) -> tuple[int, ...]:
@@ -113,5 +134,9 @@ def _check_geometry(tensor: Tensor, shape: tuple[int, ...], strides: tuple[int, 
     if shape != shape_of(tensor, symbols):
         raise ValueError(f"`{tensor}` must have shape {_pattern(tensor)} = {shape_of(tensor, symbols)}, not {shape}")
     wanted = strides_of(tensor, symbols)
-    if 0 not in shape and any(size > 1 and (a != b or a < 0) for size, a, b in zip(shape, strides, wanted, strict=True)):
-        raise ValueError(f"`{tensor}` must have strides {tuple(map(abs, wanted))}, not {strides}: pass a contiguous copy")
+    if 0 not in shape and any(
+        size > 1 and (a != b or a < 0) for size, a, b in zip(shape, strides, wanted, strict=True)
+    ):
+        raise ValueError(
+            f"`{tensor}` must have strides {tuple(map(abs, wanted))}, not {strides}: pass a contiguous copy"
+        )

@@ -34,15 +34,31 @@ class Layout(Node):
 
     def check(self) -> None:
         require(min(self.rows, self.cols, self.run, self.across) > 0, LAYOUT, f"{self} has an empty extent")
-        require(self.warps in (1, 2, 4, 8, 16, 32), LAYOUT, f"a layout spans 1, 2, 4, 8, 16 or 32 warps, not {self.warps}")
-        require(self.threads % self.across == 0 and (self.kind != "fragment" or self.across == 4), LAYOUT,
-                f"{self.across} threads across do not divide the {self.threads} threads of {self}")
+        require(
+            self.warps in (1, 2, 4, 8, 16, 32), LAYOUT, f"a layout spans 1, 2, 4, 8, 16 or 32 warps, not {self.warps}"
+        )
+        require(
+            self.threads % self.across == 0 and (self.kind != "fragment" or self.across == 4),
+            LAYOUT,
+            f"{self.across} threads across do not divide the {self.threads} threads of {self}",
+        )
         down = self.threads // self.across
-        unit = (2 * down if self.kind == "fragment" and (self.rows, self.warps) != (8, 1) else down, self.run * self.across)
-        require(self.rows % unit[0] == 0 and self.cols % unit[1] == 0, LAYOUT,
-                f"{self} must be a whole number of {unit[0]} x {unit[1]} blocks", "change the shape, or the number of warps")
-        require(self.rows * self.cols <= 1024 * self.threads, LAYOUT, f"{self} gives a thread over 1024 elements",
-                "work on a smaller tile at a time")
+        unit = (
+            2 * down if self.kind == "fragment" and (self.rows, self.warps) != (8, 1) else down,
+            self.run * self.across,
+        )
+        require(
+            self.rows % unit[0] == 0 and self.cols % unit[1] == 0,
+            LAYOUT,
+            f"{self} must be a whole number of {unit[0]} x {unit[1]} blocks",
+            "change the shape, or the number of warps",
+        )
+        require(
+            self.rows * self.cols <= 1024 * self.threads,
+            LAYOUT,
+            f"{self} gives a thread over 1024 elements",
+            "work on a smaller tile at a time",
+        )
 
     @property
     def threads(self) -> int:
@@ -54,7 +70,9 @@ class Layout(Node):
 
     @property
     def shape(self) -> tuple[int, int]:
-        rows, cols = (n if extent == "whole" else 1 for n, extent in zip((self.rows, self.cols), self.extents, strict=True))
+        rows, cols = (
+            n if extent == "whole" else 1 for n, extent in zip((self.rows, self.cols), self.extents, strict=True)
+        )
         return (cols, rows) if self.transposed else (rows, cols)
 
     @property
@@ -110,10 +128,16 @@ class Layout(Node):
         return [bit for bit in _bits(self.threads) if self.thread_offsets[bit, axis]]
 
     def __str__(self) -> str:
-        options = {"fragment": f", warps={self.warps}" + f", run={self.run}" * (self.run != 2),
-                   "blocked": f", warps={self.warps}, run={self.run}, across={self.across}", "private": ""}[self.kind]
-        names = [f".{name}" if extent == "reduced" else f".{name}(partial)"
-                 for name, extent in zip(("per_col", "per_row"), self.extents, strict=True) if extent != "whole"]
+        options = {
+            "fragment": f", warps={self.warps}" + f", run={self.run}" * (self.run != 2),
+            "blocked": f", warps={self.warps}, run={self.run}, across={self.across}",
+            "private": "",
+        }[self.kind]
+        names = [
+            f".{name}" if extent == "reduced" else f".{name}(partial)"
+            for name, extent in zip(("per_col", "per_row"), self.extents, strict=True)
+            if extent != "whole"
+        ]
         return f"{self.kind}({self.rows}, {self.cols}{options}){''.join(names)}{'.T' * self.transposed}"
 
 
@@ -127,12 +151,21 @@ def _tables(layout: Layout) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     starts = range(0, layout.cols, run * across)
     if layout.kind == "fragment":
         row = thread // 32 * 16 + thread % 32 // 4
-        slots = [(top + half, start + at) for top in range(0, layout.rows, 16 * layout.warps) for start in starts
-                 for half in (0, 8)[: layout.rows // 8] for at in range(run)]
+        slots = [
+            (top + half, start + at)
+            for top in range(0, layout.rows, 16 * layout.warps)
+            for start in starts
+            for half in (0, 8)[: layout.rows // 8]
+            for at in range(run)
+        ]
     else:
         row = thread // across
-        slots = [(top, start + at) for top in range(0, layout.rows, layout.threads // across) for start in starts
-                 for at in range(run)]
+        slots = [
+            (top, start + at)
+            for top in range(0, layout.rows, layout.threads // across)
+            for start in starts
+            for at in range(run)
+        ]
     by_thread = np.stack([row, thread % across * run], axis=1) * [extent != "reduced" for extent in layout.extents]
     keep_row, keep_col = (extent == "whole" for extent in layout.extents)
     by_slot = np.array(list(dict.fromkeys((row * keep_row, col * keep_col) for row, col in slots)))

@@ -34,8 +34,12 @@ class Node:
 
 def check_name(name: str) -> None:
     """Names reach the generated CUDA, so nothing but an identifier may pass."""
-    require(isinstance(name, str) and _IDENTIFIER.match(name), TYPE, f"{name!r} is not a valid name",
-            "use ASCII letters, digits and underscores, starting with a letter")
+    require(
+        isinstance(name, str) and _IDENTIFIER.match(name),
+        TYPE,
+        f"{name!r} is not a valid name",
+        "use ASCII letters, digits and underscores, starting with a letter",
+    )
 
 
 @cache

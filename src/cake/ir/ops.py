@@ -47,11 +47,17 @@ class Op:
             require(operands[0] is boolean, TYPE, f"the condition of `where` is {operands[0]}, not bool")
             operands = operands[1:]
         dtype = operands[0]
-        require(all(other is dtype for other in operands), TYPE,
-                f"`{self.symbol or self.name}` mixes {' and '.join(map(str, dict.fromkeys(operands)))}")
+        require(
+            all(other is dtype for other in operands),
+            TYPE,
+            f"`{self.symbol or self.name}` mixes {' and '.join(map(str, dict.fromkeys(operands)))}",
+        )
         storage_only = self.name != "where" and (dtype is tf32 or (dtype.is_float and dtype.bits == 8))
-        require((dtype.kind in self.admits or dtype.name in self.admits) and not storage_only, TYPE,
-                f"`{self.symbol or self.name}` does not take {dtype}")
+        require(
+            (dtype.kind in self.admits or dtype.name in self.admits) and not storage_only,
+            TYPE,
+            f"`{self.symbol or self.name}` does not take {dtype}",
+        )
         return self.result or dtype
 
 
@@ -92,23 +98,78 @@ for _name, _symbol in {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==",
     _infix(_name, _symbol, ANY, getattr(operator, _name), result=boolean)
 Op("shl", 2, INTEGER, np.left_shift, {"*": "({0} << {1})"}, lambda a, b: a << b if 0 <= b < 64 else 0, symbol="<<")
 Op("shr", 2, INTEGER, np.right_shift, {"*": "({0} >> {1})"}, lambda a, b: a >> (b if b >= 0 else 64), symbol=">>")
-Op("floordiv", 2, INTEGER, np.floor_divide, {"uint": "({0} / {1})", "int": "floor_div({0}, {1})"},
-   lambda a, b: a // b if b else 0, symbol="//", doc="Rounds down, as in Python.")
-Op("mod", 2, INTEGER, np.mod, {"uint": "({0} % {1})", "int": "floor_mod({0}, {1})"},
-   lambda a, b: a % b if b else 0, symbol="%", doc="Has the divisor's sign, as in Python.")
+Op(
+    "floordiv",
+    2,
+    INTEGER,
+    np.floor_divide,
+    {"uint": "({0} / {1})", "int": "floor_div({0}, {1})"},
+    lambda a, b: a // b if b else 0,
+    symbol="//",
+    doc="Rounds down, as in Python.",
+)
+Op(
+    "mod",
+    2,
+    INTEGER,
+    np.mod,
+    {"uint": "({0} % {1})", "int": "floor_mod({0}, {1})"},
+    lambda a, b: a % b if b else 0,
+    symbol="%",
+    doc="Has the divisor's sign, as in Python.",
+)
 Op("neg", 1, NUMBER, np.negative, {"*": "(-({0}))"}, operator.neg)
 Op("not", 1, BITS, np.invert, {"bool": "(!{0})", "*": "(~{0})"}, lambda a: not a if isinstance(a, bool) else ~a)
 Op("abs", 1, ("int", "float"), np.abs, {"int": "abs({0})", "f64": "fabs({0})", "*": "fabsf({0})"}, abs)
-Op("min", 2, NUMBER, np.fmin, {"f64": "fmin({0}, {1})", "float": "fminf({0}, {1})", "*": "min({0}, {1})"}, min,
-   paired="min", doc="A NaN loses to a number.")
-Op("max", 2, NUMBER, np.fmax, {"f64": "fmax({0}, {1})", "float": "fmaxf({0}, {1})", "*": "max({0}, {1})"}, max,
-   paired="max", doc="A NaN loses to a number.")
+Op(
+    "min",
+    2,
+    NUMBER,
+    np.fmin,
+    {"f64": "fmin({0}, {1})", "float": "fminf({0}, {1})", "*": "min({0}, {1})"},
+    min,
+    paired="min",
+    doc="A NaN loses to a number.",
+)
+Op(
+    "max",
+    2,
+    NUMBER,
+    np.fmax,
+    {"f64": "fmax({0}, {1})", "float": "fmaxf({0}, {1})", "*": "max({0}, {1})"},
+    max,
+    paired="max",
+    doc="A NaN loses to a number.",
+)
 Op("where", 3, ANY, np.where, {"*": "({0} ? {1} : {2})"}, lambda condition, a, b: a if condition else b)
-Op("fma", 3, FLOAT, _fused, {"f64": "fma({0}, {1}, {2})", "*": "fmaf({0}, {1}, {2})"}, paired="fma.rn", pipe="fma",
-   doc="a * b + c, rounded once.")
-Op("indicator", 2, ("f32",), np.equal, {"*": "ptx set.eq.f32.f32"}, result=f32,
-   doc="1.0 where the operands are equal, else 0.0, in one instruction.")
-Op("popcount", 1, ("i32", "u32"), lambda a: np.bitwise_count(_unsigned(a)), {"*": "__popc({0})"}, result=i32, pipe="special")
+Op(
+    "fma",
+    3,
+    FLOAT,
+    _fused,
+    {"f64": "fma({0}, {1}, {2})", "*": "fmaf({0}, {1}, {2})"},
+    paired="fma.rn",
+    pipe="fma",
+    doc="a * b + c, rounded once.",
+)
+Op(
+    "indicator",
+    2,
+    ("f32",),
+    np.equal,
+    {"*": "ptx set.eq.f32.f32"},
+    result=f32,
+    doc="1.0 where the operands are equal, else 0.0, in one instruction.",
+)
+Op(
+    "popcount",
+    1,
+    ("i32", "u32"),
+    lambda a: np.bitwise_count(_unsigned(a)),
+    {"*": "__popc({0})"},
+    result=i32,
+    pipe="special",
+)
 Op("leading_zeros", 1, ("i32", "u32"), _leading_zeros, {"*": "__clz({0})"}, result=i32, pipe="special")
 _approximate("exp2", "ex2.approx.ftz.f32", np.exp2, "Within 2 ulp; subnormal results become zero.")
 _approximate("log2", "lg2.approx.ftz.f32", np.log2, "Absolute error 2^-22 near 1.")

@@ -79,7 +79,9 @@ class Instruction(Statement):
 
     @cached_property
     def operands(self) -> tuple[object, ...]:
-        return tuple(getattr(self, name) for name in field_names(type(self)) if name not in ("result", "target", "where"))
+        return tuple(
+            getattr(self, name) for name in field_names(type(self)) if name not in ("result", "target", "where")
+        )
 
     @cached_property
     def reads(self) -> tuple[Value, ...]:
@@ -87,8 +89,12 @@ class Instruction(Statement):
 
 
 def check_condition(condition: Expr) -> None:
-    require(condition.dtype is boolean and is_scalar(condition), TYPE, f"a condition must be a bool scalar, not `{condition}`",
-            "compare it, as in `x != 0`; choose between tiles with `cake.where`")
+    require(
+        condition.dtype is boolean and is_scalar(condition),
+        TYPE,
+        f"a condition must be a bool scalar, not `{condition}`",
+        "compare it, as in `x != 0`; choose between tiles with `cake.where`",
+    )
 
 
 @dataclass(frozen=True)
@@ -104,8 +110,12 @@ class For(Statement):
 
     def check(self) -> None:
         check_index("a loop bound", self.index, self.start, self.stop, self.step)
-        require(getattr(self.step, "value", 1) > 0 and self.unroll > 0, TYPE, "a loop's step must be positive",
-                "count upwards, and subtract the index from the end")
+        require(
+            getattr(self.step, "value", 1) > 0 and self.unroll > 0,
+            TYPE,
+            "a loop's step must be positive",
+            "count upwards, and subtract the index from the end",
+        )
 
     @property
     def bodies(self) -> tuple[Body, ...]:
@@ -183,12 +193,23 @@ class Kernel(Declared):
     def check(self) -> None:
         super().check()
         check_index("the grid", *self.grid)
-        require(all(map(is_launch_constant, self.grid)), DECLARATION, "the grid must be known at launch",
-                "compute it from shapes and scalar arguments")
+        require(
+            all(map(is_launch_constant, self.grid)),
+            DECLARATION,
+            "the grid must be known at launch",
+            "compute it from shapes and scalar arguments",
+        )
         require(self.roles, DECLARATION, f"`{self.name}` declares no role", "add `cake.role(name, warps=...)`")
-        require([warp for role in self.roles for warp in role.all_warps] == list(range(self.warps)), DECLARATION,
-                f"the roles of `{self.name}` do not tile its warps")
-        require(self.cluster > 0 and self.blocks_per_sm > 0, DECLARATION, "a cluster and a multiprocessor hold at least one block")
+        require(
+            [warp for role in self.roles for warp in role.all_warps] == list(range(self.warps)),
+            DECLARATION,
+            f"the roles of `{self.name}` do not tile its warps",
+        )
+        require(
+            self.cluster > 0 and self.blocks_per_sm > 0,
+            DECLARATION,
+            "a cluster and a multiprocessor hold at least one block",
+        )
 
     @property
     def warps(self) -> int:
@@ -213,8 +234,12 @@ class Requirement(Node):
 
     def check(self) -> None:
         check_condition(self.condition)
-        require(is_launch_constant(self.condition), TYPE, "a requirement may only depend on shapes and scalar arguments",
-                "state what depends on data with `cake.assume`")
+        require(
+            is_launch_constant(self.condition),
+            TYPE,
+            "a requirement may only depend on shapes and scalar arguments",
+            "state what depends on data with `cake.assume`",
+        )
 
 
 @dataclass(frozen=True)

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from cake.ir.diagnostics import DECLARATION, FORM, SHAPE, TYPE, require
+from cake.ir.diagnostics import DECLARATION, FORM, NOWHERE, SHAPE, TYPE, Location, require
 from cake.ir.dtypes import DType, i32, i64
 from cake.ir.expr import ZERO, Expr, is_launch_constant, is_scalar
 from cake.ir.node import Node, check_name
-from cake.ir.diagnostics import NOWHERE, Location
-from dataclasses import field
 
 
 def check_index(what: str, *indices: Expr | None) -> None:
     for index in indices:
         if index is not None:
-            require(index.dtype is i32 and is_scalar(index), TYPE, f"{what} must be an i32 scalar, not {index.dtype} `{index}`")
+            require(
+                index.dtype is i32 and is_scalar(index),
+                TYPE,
+                f"{what} must be an i32 scalar, not {index.dtype} `{index}`",
+            )
 
 
 @dataclass(frozen=True)
@@ -44,8 +46,11 @@ class Tensor(Declared):
         super().check()
         require(1 <= len(self.shape) == len(self.strides), SHAPE, f"`{self.name}` needs at least one axis")
         check_index(f"an extent of `{self.name}`", *self.shape)
-        require(all(map(is_launch_constant, self.shape + self.strides)) and all(s.dtype is i64 for s in self.strides), SHAPE,
-                f"the shape of `{self.name}` must be known at launch")
+        require(
+            all(map(is_launch_constant, self.shape + self.strides)) and all(s.dtype is i64 for s in self.strides),
+            SHAPE,
+            f"the shape of `{self.name}` must be known at launch",
+        )
 
 
 @dataclass(frozen=True)
@@ -58,16 +63,29 @@ class Window(Node):
 
     def check(self) -> None:
         rank = len(self.tensor.shape)
-        require(len(self.start) == rank, SHAPE, f"`{self.tensor}` has {rank} axes, but {len(self.start)} coordinates were given")
-        require(all(at.dtype in (i32, i64) and is_scalar(at) for at in self.start), TYPE,
-                f"coordinates in `{self.tensor}` must be i32 or i64 scalars")
+        require(
+            len(self.start) == rank,
+            SHAPE,
+            f"`{self.tensor}` has {rank} axes, but {len(self.start)} coordinates were given",
+        )
+        require(
+            all(at.dtype in (i32, i64) and is_scalar(at) for at in self.start),
+            TYPE,
+            f"coordinates in `{self.tensor}` must be i32 or i64 scalars",
+        )
         used = [axis for axis in self.axes if axis is not None]
-        require(len(set(used)) == len(used) and all(0 <= axis < rank for axis in used), SHAPE,
-                f"`{self.tensor}` has no distinct axes {self.axes}")
+        require(
+            len(set(used)) == len(used) and all(0 <= axis < rank for axis in used),
+            SHAPE,
+            f"`{self.tensor}` has no distinct axes {self.axes}",
+        )
 
     def check_covers(self, shape: tuple[int, int]) -> None:
-        require(all(axis is not None or size == 1 for axis, size in zip(self.axes, shape, strict=True)), SHAPE,
-                f"a {shape[0]} x {shape[1]} tile needs more axes of `{self.tensor}` than {self.axes}")
+        require(
+            all(axis is not None or size == 1 for axis, size in zip(self.axes, shape, strict=True)),
+            SHAPE,
+            f"a {shape[0]} x {shape[1]} tile needs more axes of `{self.tensor}` than {self.axes}",
+        )
 
     def __str__(self) -> str:
         return f"{self.tensor}[{', '.join(f'{at}:' if axis in self.axes else str(at) for axis, at in enumerate(self.start))}]"
@@ -84,8 +102,12 @@ class Role(Declared):
 
     def check(self) -> None:
         super().check()
-        require(self.first >= 0 and self.warps > 0 and self.copies > 0, DECLARATION, f"the role `{self.name}` has no warps",
-                "give it at least one warp and one copy")
+        require(
+            self.first >= 0 and self.warps > 0 and self.copies > 0,
+            DECLARATION,
+            f"the role `{self.name}` has no warps",
+            "give it at least one warp and one copy",
+        )
 
     @property
     def all_warps(self) -> range:
@@ -111,15 +133,21 @@ class Buffer(Declared):
 
     def check(self) -> None:
         super().check()
-        require(min(self.rows, self.cols, self.stages) > 0 and min(self.offset, self.pad) >= 0, SHAPE,
-                f"the buffer `{self.name}` has an empty extent or a negative offset")
+        require(
+            min(self.rows, self.cols, self.stages) > 0 and min(self.offset, self.pad) >= 0,
+            SHAPE,
+            f"the buffer `{self.name}` has an empty extent or a negative offset",
+        )
         require(self.swizzle in (0, 32, 64, 128), FORM, f"a swizzle is 32, 64 or 128 bytes, not {self.swizzle}")
         require(self.stage_bytes >= self.matrix_bytes, SHAPE, f"the stages of `{self.name}` overlap")
         if self.swizzle:
-            require(self.cols * self.dtype.size % self.swizzle == 0 and self.rows % 8 == 0 and not self.pad, FORM,
-                    f"with a {self.swizzle}-byte swizzle, `{self.name}` needs a multiple of 8 rows, "
-                    f"a multiple of {self.swizzle // self.dtype.size} columns and no padding",
-                    "use a narrower swizzle, or round the shape up")
+            require(
+                self.cols * self.dtype.size % self.swizzle == 0 and self.rows % 8 == 0 and not self.pad,
+                FORM,
+                f"with a {self.swizzle}-byte swizzle, `{self.name}` needs a multiple of 8 rows, "
+                f"a multiple of {self.swizzle // self.dtype.size} columns and no padding",
+                "use a narrower swizzle, or round the shape up",
+            )
 
     @property
     def matrix_bytes(self) -> int:
@@ -169,8 +197,11 @@ class View(Node):
 
     def check(self) -> None:
         check_index(f"an index into `{self.buffer}`", self.stage, self.row, self.col, self.peer)
-        require(0 < self.rows <= self.buffer.rows and 0 < self.cols <= self.buffer.cols, SHAPE,
-                f"a {self.rows} x {self.cols} view does not fit in `{self.buffer}`, which is {self.buffer.rows} x {self.buffer.cols}")
+        require(
+            0 < self.rows <= self.buffer.rows and 0 < self.cols <= self.buffer.cols,
+            SHAPE,
+            f"a {self.rows} x {self.cols} view does not fit in `{self.buffer}`, which is {self.buffer.rows} x {self.buffer.cols}",
+        )
 
     @property
     def dtype(self) -> DType:
@@ -186,9 +217,13 @@ class View(Node):
 
     def __str__(self) -> str:
         whole = (self.row, self.col, self.rows, self.cols) == (ZERO, ZERO, self.buffer.rows, self.buffer.cols)
-        return (self.buffer.name + f"[{self.stage}]" * (self.buffer.stages > 1)
-                + f"[{self.row} +: {self.rows}, {self.col} +: {self.cols}]" * (not whole)
-                + ".T" * self.transposed + f"@{self.peer}" * (self.peer is not None))
+        return (
+            self.buffer.name
+            + f"[{self.stage}]" * (self.buffer.stages > 1)
+            + f"[{self.row} +: {self.rows}, {self.col} +: {self.cols}]" * (not whole)
+            + ".T" * self.transposed
+            + f"@{self.peer}" * (self.peer is not None)
+        )
 
 
 @dataclass(frozen=True)
@@ -205,8 +240,11 @@ class Barrier(Declared):
 
     def check(self) -> None:
         super().check()
-        require(0 < self.count < 1 << 20 and self.stages > 0 and self.offset >= 0 and self.offset % 8 == 0, FORM,
-                f"the barrier `{self.name}` needs a count from 1 to 2^20 - 1, and at least one stage")
+        require(
+            0 < self.count < 1 << 20 and self.stages > 0 and self.offset >= 0 and self.offset % 8 == 0,
+            FORM,
+            f"the barrier `{self.name}` needs a count from 1 to 2^20 - 1, and at least one stage",
+        )
 
     @property
     def end(self) -> int:
@@ -223,7 +261,11 @@ class BarrierRef(Node):
         check_index(f"an index into `{self.barrier}`", self.stage, self.peer)
 
     def __str__(self) -> str:
-        return self.barrier.name + f"[{self.stage}]" * (self.barrier.stages > 1) + f"@{self.peer}" * (self.peer is not None)
+        return (
+            self.barrier.name
+            + f"[{self.stage}]" * (self.barrier.stages > 1)
+            + f"@{self.peer}" * (self.peer is not None)
+        )
 
 
 @dataclass(frozen=True)
@@ -236,5 +278,8 @@ class NamedBarrier(Declared):
 
     def check(self) -> None:
         super().check()
-        require(self.threads > 0 and self.threads % 32 == 0 and self.stages > 0, FORM,
-                f"the named barrier `{self.name}` must join whole warps")
+        require(
+            self.threads > 0 and self.threads % 32 == 0 and self.stages > 0,
+            FORM,
+            f"the named barrier `{self.name}` must join whole warps",
+        )

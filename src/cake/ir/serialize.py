@@ -52,7 +52,9 @@ def from_json(text: str | bytes) -> Program:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ValueError(f'not a CAKE IR file: it lacks "format": "{FORMAT}"')
     if document.get("version") != VERSION:
-        raise ValueError(f"this IR file has version {document.get('version')}, and this release reads {VERSION}: upgrade cake-ir")
+        raise ValueError(
+            f"this IR file has version {document.get('version')}, and this release reads {VERSION}: upgrade cake-ir"
+        )
     nodes: dict[int, Any] = {}
 
     def decode(item: Any) -> Any:
@@ -76,7 +78,9 @@ def from_json(text: str | bytes) -> Program:
 def _build(tag: str, fields: dict[str, Any]) -> Any:
     cls: Any = Location if tag == "Location" else Node.registry.get(tag)
     if not dataclasses.is_dataclass(cls):
-        raise ValueError(f"the IR file uses `{tag}`, which is not defined: import the file that adds this instruction first")
+        raise ValueError(
+            f"the IR file uses `{tag}`, which is not defined: import the file that adds this instruction first"
+        )
     for name, item in fields.items():
         if not _conforms(item, _hints(cls)[name]):
             raise TypeError(f"{tag}.{name} cannot be {item!r}")

@@ -46,14 +46,19 @@ def _typed(value: Value) -> str:
 
 
 def _kernel(kernel: Kernel) -> Iterator[str]:
-    yield (f"kernel {kernel.name} grid=({', '.join(map(str, kernel.grid))}) cluster={kernel.cluster} "
-           f"threads={kernel.threads} shared={kernel.shared_bytes}" + " dependent" * kernel.dependent)
+    yield (
+        f"kernel {kernel.name} grid=({', '.join(map(str, kernel.grid))}) cluster={kernel.cluster} "
+        f"threads={kernel.threads} shared={kernel.shared_bytes}" + " dependent" * kernel.dependent
+    )
     for role in kernel.roles:
         budget = f" registers={role.registers}" if role.registers else ""
         yield f"  role {role}: {role.copies} x {role.warps} warps from {role.first}{budget}"
     for buffer in kernel.buffers:
-        yield (f"  buffer {buffer}: {buffer.stages} x {buffer.dtype}[{buffer.rows}, {buffer.cols}] at {buffer.offset}"
-               + f" swizzle={buffer.swizzle}" * bool(buffer.swizzle) + f" pad={buffer.pad}" * bool(buffer.pad))
+        yield (
+            f"  buffer {buffer}: {buffer.stages} x {buffer.dtype}[{buffer.rows}, {buffer.cols}] at {buffer.offset}"
+            + f" swizzle={buffer.swizzle}" * bool(buffer.swizzle)
+            + f" pad={buffer.pad}" * bool(buffer.pad)
+        )
     for barrier in kernel.barriers:
         yield f"  barrier {barrier}: {barrier.stages} x count {barrier.count} at {barrier.offset}"
     for named in kernel.named_barriers:

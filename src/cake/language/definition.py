@@ -25,9 +25,18 @@ DEFAULT_EXTENT = 256
 class Definition:
     """A schedule (one kernel) or, with `is_program`, a function that launches schedules over scratch tensors."""
 
-    def __init__(self, function: Callable[..., None], *, target: str | Sequence[str], is_program: bool = False,
-                 name: str | None = None, static: Sequence[str] = (), example: Mapping[str, int | float] | None = None,
-                 blocks_per_sm: int = 1, dependent: bool = False) -> None:
+    def __init__(
+        self,
+        function: Callable[..., None],
+        *,
+        target: str | Sequence[str],
+        is_program: bool = False,
+        name: str | None = None,
+        static: Sequence[str] = (),
+        example: Mapping[str, int | float] | None = None,
+        blocks_per_sm: int = 1,
+        dependent: bool = False,
+    ) -> None:
         self.function, self.is_program = function, is_program
         self.name = name or function.__name__
         self.targets = (target,) if isinstance(target, str) else tuple(target)
@@ -50,8 +59,14 @@ class Definition:
         changed.parameters = self._parameters(parameters)
         return changed
 
-    def trace(self, shape: Mapping[str, int | float] | None = None, *, dtypes: Mapping[str, DType | None] | None = None,
-              target: str | None = None, parameters: Mapping[str, Any] | None = None) -> Program:
+    def trace(
+        self,
+        shape: Mapping[str, int | float] | None = None,
+        *,
+        dtypes: Mapping[str, DType | None] | None = None,
+        target: str | None = None,
+        parameters: Mapping[str, Any] | None = None,
+    ) -> Program:
         """The IR. `shape` is laid over the example and fixes the static dimensions; `dtypes` is by tensor name."""
         unknown = sorted(set(shape or {}) - set(self.example))
         if unknown:
@@ -68,17 +83,33 @@ class Definition:
                     dtype = types[name]
                     handles.append(Tensor(declared.declare(name, dtype, static)) if dtype else None)
             self._record(handles, chosen)
-            arguments = tuple(item.ir if isinstance(item, Tensor) else item.expr for item in handles if item is not None)
-            return Program(tracer.identifier(self.name), trace.target.name, arguments, tuple(trace.kernels), tuple(trace.scratch),
-                           tuple(dict.fromkeys(trace.requirements)), tuple(example.items()),
-                           tuple((key, repr(value)) for key, value in chosen.items()), where=self.where)
+            arguments = tuple(
+                item.ir if isinstance(item, Tensor) else item.expr for item in handles if item is not None
+            )
+            return Program(
+                tracer.identifier(self.name),
+                trace.target.name,
+                arguments,
+                tuple(trace.kernels),
+                tuple(trace.scratch),
+                tuple(dict.fromkeys(trace.requirements)),
+                tuple(example.items()),
+                tuple((key, repr(value)) for key, value in chosen.items()),
+                where=self.where,
+            )
 
     def launch_traced(self, *arguments: Any, **parameters: Any) -> None:
         """Add this schedule's launch to the program being traced."""
-        require(tracer.program().kernel is None, DECLARATION, f"`{self.name}` is called inside another schedule",
-                "launch schedules from a `@cake.program`; share code through plain functions")
+        require(
+            tracer.program().kernel is None,
+            DECLARATION,
+            f"`{self.name}` is called inside another schedule",
+            "launch schedules from a `@cake.program`; share code through plain functions",
+        )
         wanted = self.signature.arguments
-        require(len(arguments) == len(wanted), TYPE, f"`{self.name}` takes {len(wanted)} arguments, not {len(arguments)}")
+        require(
+            len(arguments) == len(wanted), TYPE, f"`{self.name}` takes {len(wanted)} arguments, not {len(arguments)}"
+        )
         handles, extents = [], {}
         for (name, declared), given in zip(wanted.items(), arguments, strict=True):
             if isinstance(declared, DType):
@@ -86,19 +117,33 @@ class Definition:
             elif given is not None or not declared.optional:
                 self._match(name, declared, given, extents)
             handles.append(given)
-        self.signature.choose_dtypes({name: given and given.dtype for name, given in zip(wanted, handles, strict=True)
-                                      if name in self.signature.tensors})
+        self.signature.choose_dtypes(
+            {
+                name: given and given.dtype
+                for name, given in zip(wanted, handles, strict=True)
+                if name in self.signature.tensors
+            }
+        )
         self._record(handles, self._parameters(parameters))
 
     def _match(self, name: str, declared: TensorType, given: Any, extents: dict[str, Any]) -> None:
-        require(isinstance(given, Tensor) and len(given.shape) == len(declared.dims), SHAPE,
-                f"`{name}` of `{self.name}` must be a tensor with {len(declared.dims)} axes")
+        require(
+            isinstance(given, Tensor) and len(given.shape) == len(declared.dims),
+            SHAPE,
+            f"`{name}` of `{self.name}` must be a tensor with {len(declared.dims)} axes",
+        )
         for (dim, plus), extent in zip(declared.terms, given.shape, strict=True):
-            require(dim not in self.static or isinstance(extent, int), DECLARATION,
-                    f"`{self.name}` needs {dim} at compile time", "name that dimension in the program's `static=` too")
+            require(
+                dim not in self.static or isinstance(extent, int),
+                DECLARATION,
+                f"`{self.name}` needs {dim} at compile time",
+                "name that dimension in the program's `static=` too",
+            )
             expected = plus if dim is None else extents.setdefault(dim, extent - plus) + plus
             if as_expr(expected) != as_expr(extent) and not plus:
-                tracer.add_requirement(as_expr(expected == extent), f"the shape of `{given.ir}` must fit `{name}` of `{self.name}`")
+                tracer.add_requirement(
+                    as_expr(expected == extent), f"the shape of `{given.ir}` must fit `{name}` of `{self.name}`"
+                )
 
     def _parameters(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         for key in changes:
@@ -112,7 +157,9 @@ class Definition:
         else:
             with KernelTrace(self.name, self.where, self.blocks_per_sm, self.dependent):
                 returned = self.function(*handles, **parameters)
-        require(returned is None, DECLARATION, f"`{self.name}` returns a value", "write results to an `Out[...]` argument")
+        require(
+            returned is None, DECLARATION, f"`{self.name}` returns a value", "write results to an `Out[...]` argument"
+        )
 
     @contextmanager
     def _located(self) -> Iterator[None]:
@@ -122,4 +169,6 @@ class Definition:
         except ScheduleError as problem:
             raise problem.located(tracer.raised_at(problem) or self.where) from None
         except Exception as problem:
-            raise error(PYTHON, f"{type(problem).__name__}: {problem}", where=tracer.raised_at(problem) or self.where) from problem
+            raise error(
+                PYTHON, f"{type(problem).__name__}: {problem}", where=tracer.raised_at(problem) or self.where
+            ) from problem

@@ -51,10 +51,14 @@ class TensorType:
     optional: bool = False
 
     def __post_init__(self) -> None:
-        require(isinstance(self.dtype, DType | OneOf) and self.dims
-                and all(isinstance(dim, int) or (isinstance(dim, str) and _DIMENSION.match(dim)) for dim in self.dims),
-                DECLARATION, "a tensor's annotation lists an element type and then its dimensions",
-                'write it like `Tensor[bf16, "M", "K"]`')
+        require(
+            isinstance(self.dtype, DType | OneOf)
+            and self.dims
+            and all(isinstance(dim, int) or (isinstance(dim, str) and _DIMENSION.match(dim)) for dim in self.dims),
+            DECLARATION,
+            "a tensor's annotation lists an element type and then its dimensions",
+            'write it like `Tensor[bf16, "M", "K"]`',
+        )
 
     def __or__(self, other: None) -> TensorType:
         return replace(self, optional=True)
@@ -67,11 +71,18 @@ class TensorType:
     def terms(self) -> list[tuple[str | None, int]]:
         """Each extent as a dimension's name, if it has one, plus a number."""
         matches = [_DIMENSION.match(dim) if isinstance(dim, str) else None for dim in self.dims]
-        return [(match[1], int(match[2] or 0)) if match else (None, int(dim)) for dim, match in zip(self.dims, matches, strict=True)]
+        return [
+            (match[1], int(match[2] or 0)) if match else (None, int(dim))
+            for dim, match in zip(self.dims, matches, strict=True)
+        ]
 
     def declare(self, name: str, dtype: DType, static: Mapping[str, int]) -> resources.Tensor:
-        shape = tuple(Const(plus) if dim is None else apply("add", Const(static[dim]) if dim in static else Symbol(dim), Const(plus))
-                      for dim, plus in self.terms)
+        shape = tuple(
+            Const(plus)
+            if dim is None
+            else apply("add", Const(static[dim]) if dim in static else Symbol(dim), Const(plus))
+            for dim, plus in self.terms
+        )
         strides = contiguous_strides(shape)
         if self.strided:
             strides = (*(Symbol(f"{name}_stride{axis}", i64) for axis in range(len(shape) - 1)), strides[-1])
@@ -98,16 +109,26 @@ class Signature:
         signature = Signature({}, {}, {})
         for name, parameter in inspect.signature(function, eval_str=True).parameters.items():
             if parameter.kind is parameter.KEYWORD_ONLY:
-                require(parameter.default is not parameter.empty, DECLARATION, f"the parameter `{name}` has no default",
-                        "give it a value, or `cake.tune(...)`")
+                require(
+                    parameter.default is not parameter.empty,
+                    DECLARATION,
+                    f"the parameter `{name}` has no default",
+                    "give it a value, or `cake.tune(...)`",
+                )
                 signature.defaults[name] = parameter.default
                 if isinstance(parameter.default, Tune):
-                    signature.defaults[name], signature.tunable[name] = parameter.default.choices[0], parameter.default.choices
+                    signature.defaults[name], signature.tunable[name] = (
+                        parameter.default.choices[0],
+                        parameter.default.choices,
+                    )
             elif isinstance(parameter.annotation, TensorType | DType):
                 signature.arguments[name] = parameter.annotation
             else:
-                raise error(DECLARATION, f"the argument `{name}` is neither a tensor nor a scalar",
-                            'annotate it like `Tensor[bf16, "M", "K"]` or `cake.f32`, or put it after `*` as a compile-time parameter')
+                raise error(
+                    DECLARATION,
+                    f"the argument `{name}` is neither a tensor nor a scalar",
+                    'annotate it like `Tensor[bf16, "M", "K"]` or `cake.f32`, or put it after `*` as a compile-time parameter',
+                )
         return signature
 
     @property
@@ -133,5 +154,7 @@ class Signature:
             first, shared = chosen.setdefault(declared.dtype, (name, dtype))
             if shared is not dtype:
                 raise TypeError(f"`{name}` is {dtype} but `{first}` is {shared}: they must have one type")
-        return {name: given.get(name, chosen.get(declared.dtype, (name, declared.dtypes[0]))[1])
-                for name, declared in self.tensors.items()}
+        return {
+            name: given.get(name, chosen.get(declared.dtype, (name, declared.dtypes[0]))[1])
+            for name, declared in self.tensors.items()
+        }

@@ -1,0 +1,240 @@
+"""Ordinary accesses to global memory. Offsets are 64-bit, and nothing outside a tensor's extents is ever touched."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from cake.instructions import access
+from cake.instructions.ctext import grouped, lookup, scaled, total
+from cake.instructions.scalar import check_broadcast
+from cake.ir.diagnostics import TYPE, require
+from cake.ir.dtypes import boolean, i64
+from cake.ir.effects import Effect, GlobalAccess, Mode
+from cake.ir.expr import TRUE, Expr, Value, leaves
+from cake.ir.facts import Spread
+from cake.ir.layout import slot_map
+from cake.ir.program import Instruction
+from cake.ir.resources import Window
+
+if TYPE_CHECKING:
+    from cake.codegen.writer import Writer
+    from cake.simulate.threads import SimulatedThreads
+
+
+def check_global_access(window: Window, data: Value, mask: Expr) -> None:
+    access.check_moved(data, window.tensor.dtype, window.tensor)
+    window.check_covers(access.moved_layout(data).shape)
+    require(mask.dtype is boolean, TYPE, f"a mask is bool, not {mask.dtype}")
+    check_broadcast(mask, data.layout)
+
+
+def _effects(window: Window, data: Value, mode: Mode) -> tuple[Effect, ...]:
+    layout = access.moved_layout(data)
+    return (GlobalAccess(window, layout.shape, mode, layout=layout),)
+
+
+def global_vector_length(window: Window, data: Value, mask: Expr, divides: Callable[[int, Expr], bool]) -> int:
+    """A vector must be aligned, and lie wholly inside or outside both the tensor and the mask."""
+    tensor, layout, last = window.tensor, access.moved_layout(data), len(window.start) - 1
+    if last not in window.axes:
+        return 1
+    masks = [
+        np.array(slot_map(leaf.layout, layout)) for leaf in leaves(mask) if isinstance(leaf, Value) and leaf.layout
+    ]
+
+    def aligned(length: int) -> bool:
+        return all(
+            divides(length, index) for index in (window.start[last], tensor.shape[last], *tensor.strides[:last])
+        ) and not any(np.ptp(slots.reshape(-1, length), axis=1).any() for slots in masks)
+
+    along = layout if window.axes[1] == last else layout.T
+    return access.vector_length(tensor.dtype, along.thread_offsets, along.slot_offsets, aligned)
+
+
+def global_addresses(
+    out: Writer, window: Window, data: Value, mask: Expr, length: int
+) -> Callable[[str], tuple[str, str]]:
+    """Emit each thread's first coordinates and address; give the condition and the address of its n-th access."""
+    tensor, layout = window.tensor, access.moved_layout(data)
+    steps = {axis: layout.slot_offsets[::length, side] for side, axis in enumerate(window.axes) if axis is not None}
+    starts = {axis: out.by_thread(layout.thread_offsets[:, side]) for side, axis in enumerate(window.axes)}
+    strides = [out.expr(stride) for stride in tensor.strides]
+
+    def offset(axis: int, index: str) -> str:
+        return index if index == "0" or axis == len(strides) - 1 else f"{grouped(index)} * {strides[axis]}"
+
+    out.line(
+        " ".join(
+            f"const {'i64' if at.dtype is i64 else 'int'} at{axis} = {total(out.expr(at), starts.get(axis, '0'))};"
+            for axis, at in enumerate(window.start)
+        )
+    )
+    base = out.pointer(tensor, length * tensor.dtype.size)
+    out.line(f"auto* first = {total(base, *(offset(axis, f'at{axis}') for axis in range(len(strides))))};")
+
+    def nth(i: str) -> tuple[str, str]:
+        moves = {axis: lookup(table, i) for axis, table in steps.items()}
+        inside = [
+            f"({'u64' if at.dtype is i64 else 'u32'})at{axis}{f' + {moves[axis]}' if moves.get(axis, '0') != '0' else ''}"
+            f" < (u32){out.expr(extent)}"
+            for axis, (at, extent) in enumerate(zip(window.start, tensor.shape, strict=True))
+        ]
+        if mask != TRUE:
+            inside.append(out.expr(mask, data.layout, scaled(i, length)))
+        return " && ".join(inside), total("first", *(offset(axis, move) for axis, move in moves.items()))
+
+    return nth
+
+
+def _emit_each(
+    out: Writer,
+    window: Window,
+    data: Value,
+    mask: Expr,
+    length: int,
+    statement: Callable[[str, str], str],
+    writes: bool,
+) -> None:
+    owner = out.owner(data.layout) if writes else ""
+    with out.block(f"if ({owner})" if owner else ""):
+        nth = global_addresses(out, window, data, mask, length)
+        out.each(data.slots // length, lambda i: f"if ({nth(i)[0]}) {statement(i, nth(i)[1])}")
+
+
+def _cost(window: Window, data: Value, mask: Expr) -> dict[str, float]:
+    count = data.slots / global_vector_length(window, data, mask, lambda *_: True)
+    return {"memory": count, "alu": 2 + count}
+
+
+@dataclass(frozen=True)
+class LoadGlobal(Instruction):
+    """Read a tile or a scalar. Elements outside the tensor or the mask get `other`.
+
+    `coherent` bypasses the multiprocessor's cache, for data that other blocks of this launch write.
+    """
+
+    result: Value
+    window: Window
+    other: Expr
+    mask: Expr = TRUE
+    coherent: bool = False
+
+    def check(self) -> None:
+        check_global_access(self.window, self.result, self.mask)
+        require(self.other.dtype is self.result.dtype, TYPE, f"`other` must be {self.result.dtype}")
+        check_broadcast(self.other, self.result.layout)
+
+    def describe(self) -> tuple[Effect, ...]:
+        return _effects(self.window, self.result, "read")
+
+    def simulate(self, threads: SimulatedThreads) -> None:
+        memory, index, chosen = threads.global_elements(self.window, self.result, self.mask, writes=False)
+        data = np.empty(chosen.shape, self.result.dtype.compute)
+        data[...] = threads.value(self.other, self.result.layout)
+        data[chosen] = memory[index]
+        threads.define(self.result, data)
+
+    def emit(self, out: Writer) -> None:
+        length = global_vector_length(self.window, self.result, self.mask, out.facts.divides)
+        space = "relaxed.gpu.global" if self.coherent else "global"
+        out.compute(self.result, self.other, declare=True)
+        _emit_each(
+            out,
+            self.window,
+            self.result,
+            self.mask,
+            length,
+            lambda i, at: access.load_text(out, space, self.result, length, i, at),
+            writes=False,
+        )
+
+    def cost(self) -> dict[str, float]:
+        return _cost(self.window, self.result, self.mask)
+
+
+@dataclass(frozen=True)
+class StoreGlobal(Instruction):
+    """Write a tile or a scalar. Elements outside the tensor or the mask are dropped."""
+
+    window: Window
+    source: Value
+    mask: Expr = TRUE
+
+    def check(self) -> None:
+        check_global_access(self.window, self.source, self.mask)
+
+    def describe(self) -> tuple[Effect, ...]:
+        return _effects(self.window, self.source, "write")
+
+    def simulate(self, threads: SimulatedThreads) -> None:
+        memory, index, chosen = threads.global_elements(self.window, self.source, self.mask, writes=True)
+        memory[index] = threads.spread_out(self.source)[chosen].astype(memory.dtype)
+
+    def emit(self, out: Writer) -> None:
+        length = global_vector_length(self.window, self.source, self.mask, out.facts.divides)
+        _emit_each(
+            out,
+            self.window,
+            self.source,
+            self.mask,
+            length,
+            lambda i, at: access.store_text(out, "global", self.source, length, i, at),
+            writes=True,
+        )
+
+    def cost(self) -> dict[str, float]:
+        return _cost(self.window, self.source, self.mask)
+
+
+@dataclass(frozen=True)
+class AtomicGlobal(Instruction):
+    """Combine registers into a tensor, atomically for each element and in no order; `result` gets the old values."""
+
+    result: Value | None
+    window: Window
+    op: access.AtomicOp
+    source: Value
+    mask: Expr = TRUE
+
+    def check(self) -> None:
+        check_global_access(self.window, self.source, self.mask)
+        access.check_atomic(self.op, self.source)
+        require(
+            not self.result or (self.result.dtype, self.result.layout) == (self.source.dtype, self.source.layout),
+            TYPE,
+            "an atomic's result is like its operand",
+        )
+
+    def describe(self) -> tuple[Effect, ...]:
+        return _effects(self.window, self.source, "update")
+
+    def spread(self, operands: Spread) -> Spread:
+        return Spread.LANE
+
+    def simulate(self, threads: SimulatedThreads) -> None:
+        memory, index, chosen = threads.global_elements(self.window, self.source, self.mask, writes=True)
+        data = threads.spread_out(self.source)
+        old = np.zeros_like(data)
+        old[chosen] = access.apply_atomic(self.op, memory, index, data[chosen], self.result is not None)
+        if self.result:
+            threads.define(self.result, old)
+
+    def emit(self, out: Writer) -> None:
+        if self.result:
+            out.declare(self.result, "{}")
+        _emit_each(
+            out,
+            self.window,
+            self.source,
+            self.mask,
+            1,
+            lambda i, at: access.atomic_text(out, "global", self.op, self.source, self.result, i, at),
+            writes=True,
+        )
+
+    def cost(self) -> dict[str, float]:
+        return {"memory": self.source.slots, "alu": 2 + self.source.slots}

@@ -1,0 +1,194 @@
+"""Barriers, fences and the order between launches. Their effects are their whole meaning."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from cake.instructions.ctext import asm, total
+from cake.ir.diagnostics import FORM, require
+from cake.ir.effects import Arrives, AwaitsGrid, Collective, Effect, Fences, Initializes, Meets, Waits
+from cake.ir.expr import ZERO, Expr
+from cake.ir.program import Instruction
+from cake.ir.resources import BarrierRef, NamedBarrier, check_index
+
+if TYPE_CHECKING:
+    from cake.codegen.writer import Writer
+
+
+def _check_local(barrier: BarrierRef, verb: str) -> None:
+    require(barrier.peer is None, FORM, f"a block can only {verb} its own barriers", "leave `.on(rank)` out")
+
+
+@dataclass(frozen=True)
+class InitBarrier(Instruction):
+    """Set an mbarrier to phase 0. Other threads may use it after a synchronization."""
+
+    barrier: BarrierRef
+
+    def check(self) -> None:
+        _check_local(self.barrier, "initialize")
+
+    def describe(self) -> tuple[Effect, ...]:
+        return (Initializes(self.barrier),)
+
+    def emit(self, out: Writer) -> None:
+        out.call(
+            "barrier_init",
+            "mbarrier.init.shared.b64 [%0], %1;",
+            out.barrier(self.barrier),
+            str(self.barrier.barrier.count),
+        )
+
+
+@dataclass(frozen=True)
+class Arrive(Instruction):
+    """Each active thread expects `bytes` more on an mbarrier and then, unless `count` is 0, arrives on it."""
+
+    barrier: BarrierRef
+    bytes: Expr = ZERO
+    count: Literal[0, 1] = 1
+
+    def check(self) -> None:
+        check_index("a byte count", self.bytes)
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        return ("tma",) * (self.bytes != ZERO) + ("cluster",) * (self.barrier.peer is not None)
+
+    def describe(self) -> tuple[Effect, ...]:
+        return (Arrives(self.barrier, self.count, self.bytes),)
+
+    def emit(self, out: Writer) -> None:
+        remote, wide = self.barrier.peer is not None, self.barrier.barrier.cluster
+        space, address = "shared::cluster" if remote else "shared", out.barrier(self.barrier)
+        suffix, order = "_peer" * remote + "_cluster" * wide, ".release.cluster" * wide
+        if not self.count:
+            out.call(
+                f"expect{suffix}",
+                f"mbarrier.expect_tx{'.relaxed.cluster' * wide}.{space}.b64 [%0], %1;",
+                address,
+                out.expr(self.bytes),
+            )
+        elif self.bytes != ZERO:
+            out.call(
+                f"arrive_expect{suffix}",
+                f"mbarrier.arrive.expect_tx{order}.{space}.b64 _, [%0], %1;",
+                address,
+                out.expr(self.bytes),
+            )
+        else:
+            out.call(f"arrive{suffix}", f"mbarrier.arrive{order}.{space}.b64 _, [%0];", address)
+
+
+@dataclass(frozen=True)
+class Wait(Instruction):
+    """Block until the mbarrier's phase of this parity has completed. On a fresh barrier, parity 1 passes."""
+
+    barrier: BarrierRef
+    parity: Expr
+
+    def check(self) -> None:
+        _check_local(self.barrier, "wait on")
+        check_index("a parity", self.parity)
+
+    def describe(self) -> tuple[Effect, ...]:
+        return (Waits(self.barrier, self.parity),)
+
+    def emit(self, out: Writer) -> None:
+        wide = self.barrier.barrier.cluster
+        verb = "try_wait" if out.target.capability >= (9, 0) else "test_wait"
+        poll = f"mbarrier.{verb}.parity{'.acquire.cluster' * wide}.shared.b64 done, [%0], %1;"
+        out.call(
+            "wait" + "_cluster" * wide,
+            f"{{.reg .pred done; AGAIN: {poll} @!done bra AGAIN;}}",
+            out.barrier(self.barrier),
+            out.expr(self.parity),
+        )
+
+
+@dataclass(frozen=True)
+class Sync(Instruction):
+    """Meet the rest of the warp, block or cluster, or the other threads of a named barrier, and order memory with them.
+
+    Without `waits`, only arrive at a named barrier.
+    """
+
+    scope: Literal["warp", "block", "cluster"] | NamedBarrier
+    stage: Expr = ZERO
+    waits: bool = True
+
+    def check(self) -> None:
+        check_index("an index into a named barrier", self.stage)
+        require(
+            self.waits or isinstance(self.scope, NamedBarrier),
+            FORM,
+            "only a named barrier can be passed without waiting",
+        )
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        return ("cluster",) * (self.scope == "cluster")
+
+    def describe(self) -> tuple[Effect, ...]:
+        return Collective("warp"), Meets(self.scope, self.stage, self.waits)
+
+    def emit(self, out: Writer) -> None:
+        if isinstance(self.scope, NamedBarrier):
+            verb = "sync" if self.waits else "arrive"
+            out.call(
+                f"named_{verb}",
+                f"bar.{verb} %0, %1;",
+                total(self.scope.first, out.expr(self.stage)),
+                str(self.scope.threads),
+            )
+        elif self.scope == "cluster":
+            out.call("sync_cluster", "barrier.cluster.arrive; barrier.cluster.wait;")
+        else:
+            out.line("__syncwarp();" if self.scope == "warp" else "__syncthreads();")
+
+
+_FENCES = {
+    "proxy": "fence.proxy.async.shared::cta;",
+    "proxy_global": "fence.proxy.async;",
+    "barrier_init": "fence.mbarrier_init.release.cluster;",
+    "device": "fence.acq_rel.gpu;",
+}
+
+
+@dataclass(frozen=True)
+class Fence(Instruction):
+    """Order this thread's earlier accesses before later ones of another kind; see `effects.Fences`."""
+
+    kind: Literal["proxy", "proxy_global", "barrier_init", "device"]
+
+    def describe(self) -> tuple[Effect, ...]:
+        return (Fences(self.kind), Fences("proxy")) if self.kind == "proxy_global" else (Fences(self.kind),)
+
+    def emit(self, out: Writer) -> None:
+        # Before Hopper there is no asynchronous proxy to order against.
+        if self.kind == "device" or "tma" in out.target.features:
+            out.call(f"fence_{self.kind}", _FENCES[self.kind])
+
+
+@dataclass(frozen=True)
+class GridWait(Instruction):
+    """In a dependent launch, block until the previous launch has finished and its writes are visible."""
+
+    feature = "dependent_launch"
+
+    def describe(self) -> tuple[Effect, ...]:
+        return (AwaitsGrid(),)
+
+    def emit(self, out: Writer) -> None:
+        out.line(asm("griddepcontrol.wait;"))
+
+
+@dataclass(frozen=True)
+class LaunchDependents(Instruction):
+    """Let the next launch, if it is dependent, start once every block has come here. It orders no memory."""
+
+    feature = "dependent_launch"
+
+    def emit(self, out: Writer) -> None:
+        out.line(asm("griddepcontrol.launch_dependents;"))

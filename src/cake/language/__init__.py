@@ -1,0 +1,1 @@
+"""The tracing front end: ordinary Python that records IR as it runs."""

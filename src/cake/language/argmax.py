@@ -1,0 +1,64 @@
+"""A running argmax over register tiles, built from the plain vocabulary."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from cake.ir.diagnostics import SHAPE, require
+from cake.ir.dtypes import f32, i32
+from cake.ir.layout import Layout
+from cake.language.functions import indicator, maximum, where
+from cake.language.tiles import col_index, from_regs, full, zeros
+from cake.language.values import Tile, finished, lane_bits, shuffle
+
+
+class RunningArgmax:
+    """Each row's greatest value and its column, over f32 tiles that are seen from left to right.
+
+    Ties go to the lowest column, NaN never wins, and a row with no value above minus infinity gets column 0.
+    """
+
+    def __init__(self, layout: Layout) -> None:
+        partial = layout.with_extent(1, "partial")
+        self._layout = layout
+        self.best, self._start, self._hits = full(f32, partial, -math.inf), zeros(i32, partial), full(f32, partial, 1.0)
+        self._columns = sorted(set(layout.slot_offsets[:, 1].tolist()))
+        require(
+            len(self._columns) <= 64,
+            SHAPE,
+            "a thread can search at most 64 columns at a time",
+            "pass the tile in slices",
+        )
+
+    def update(self, tile: Tile, first_col: Any, *, chains: int = 1) -> None:
+        # Weighting a thread's n-th column by 4^-n leaves the first maximum's place in the exponent of a sum. That takes
+        # a compare and a multiply-add for each element, on two pipes, where compare-and-select would crowd one.
+        weights = from_regs(f32, self._layout.per_col, [4.0**-n for n in range(len(self._columns))])
+        top = tile.fold("max", 1, chains=chains)
+        hits = (indicator(tile, top.broadcast_to(tile.layout)) * weights).fold("add", 1, chains=chains)
+        better = top > self.best
+        self._start.set(where(better, first_col, self._start))
+        self._hits.set(where(better, hits, self._hits))
+        self.best.set(maximum(top, self.best))
+
+    @property
+    def state(self) -> tuple[Tile, ...]:
+        """The registers that `update` changes, for `cake.pin`."""
+        return self.best, self._start, self._hits
+
+    def result(self) -> tuple[Tile, Tile]:
+        """The greatest values and their columns, each of shape (rows, 1)."""
+        layout, best = self._layout, self.best
+        nth = (127 - (self._hits.bitcast(i32) >> 23)) >> 1
+        col = (
+            self._start
+            + nth // layout.run * (layout.run * layout.across)
+            + nth % layout.run
+            + col_index(layout).regs[0]
+        )
+        for bit in lane_bits(best.layout):
+            other, other_col = shuffle(best, xor=bit), shuffle(col, xor=bit)
+            col = where((other > best) | ((other == best) & (other_col < col)), other_col, col)
+            best = maximum(best, other)
+        return best.relabel(finished(best.layout)), col.relabel(finished(best.layout))

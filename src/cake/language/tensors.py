@@ -1,0 +1,134 @@
+"""Tensors in global memory, and the annotations that declare them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, Literal
+
+from cake.instructions.access import SCALAR
+from cake.instructions.global_memory import AtomicGlobal, LoadGlobal, StoreGlobal
+from cake.ir import resources
+from cake.ir.diagnostics import DECLARATION, SHAPE, require
+from cake.ir.dtypes import DType, boolean
+from cake.language import tracer
+from cake.language.signature import TensorType, contiguous_strides
+from cake.language.tiles import LayoutLike, as_layout
+from cake.language.values import as_expr, as_value, handle, number
+
+Axes = Sequence[int | None] | None
+
+
+class Tensor:
+    """An input, annotated as `Tensor[dtype, *dimensions]`; inside a schedule, any tensor.
+
+    A tile lies at coordinates `at`, along the last axes unless `axes` names the ones for its rows and columns. Whatever
+    falls outside the tensor is not read or written.
+    """
+
+    usage: ClassVar[Literal["in", "out", "inout"]] = "in"
+
+    def __class_getitem__(cls, items: Any) -> TensorType:
+        dtype, *dims = items if isinstance(items, tuple) else (items,)
+        return TensorType(dtype, tuple(dims), cls.usage)
+
+    def __init__(self, declared: resources.Tensor) -> None:
+        self.ir, self.dtype = declared, declared.dtype
+        self.shape: tuple[Any, ...] = tuple(map(number, declared.shape))
+        self.strides: tuple[Any, ...] = tuple(map(number, declared.strides))
+
+    def window(self, at: Any, shape: tuple[int, int], axes: Axes = None) -> resources.Window:
+        start, rank = tuple(map(as_expr, at if isinstance(at, tuple | list) else (at,))), len(self.shape)
+        if axes is None:
+            rows, cols = shape
+            require(rank > 1 or 1 in shape, SHAPE, f"a {rows} x {cols} tile does not fit the one axis of `{self.ir}`")
+            axes = (None, rank - 1) if rows == 1 else (rank - 1, None) if cols == 1 else (rank - 2, rank - 1)
+        require(
+            len(axes) == 2,
+            SHAPE,
+            "`axes` names the axis of the tile's rows and that of its columns; either may be None",
+        )
+        down, along = (axis if axis is None or axis >= 0 else axis + rank for axis in axes)
+        return resources.Window(self.ir, start, (down, along))
+
+    def load(
+        self,
+        layout: LayoutLike | None = None,
+        *,
+        at: Any,
+        axes: Axes = None,
+        mask: Any = True,
+        other: Any = 0,
+        coherent: bool = False,
+    ) -> Any:
+        """Read a tile or, without a layout, a scalar. Elements outside the tensor or the mask are `other`."""
+        result = tracer.new_value(self.dtype, None if layout is None else as_layout(layout))
+        tracer.emit(
+            LoadGlobal,
+            result,
+            self.window(at, (result.layout or SCALAR).shape, axes),
+            as_expr(other, self.dtype),
+            as_expr(mask, boolean),
+            coherent,
+        )
+        return handle(result)
+
+    def store(self, value: Any, *, at: Any, axes: Axes = None, mask: Any = True) -> None:
+        """Write a tile or a scalar."""
+        source = as_value(value, self.dtype)
+        tracer.emit(StoreGlobal, self.window(at, (source.layout or SCALAR).shape, axes), source, as_expr(mask, boolean))
+
+    def atomic(self, op: str, value: Any, *, at: Any, axes: Axes = None, mask: Any = True, fetch: bool = False) -> Any:
+        """Combine with `add`, `min`, `max`, `and`, `or`, `xor` or `exch`. With `fetch`, give the old values."""
+        source = as_value(value, self.dtype)
+        result = tracer.new_value(self.dtype, source.layout) if fetch else None
+        tracer.emit(
+            AtomicGlobal,
+            result,
+            self.window(at, (source.layout or SCALAR).shape, axes),
+            op,
+            source,
+            as_expr(mask, boolean),
+        )
+        return result and handle(result)
+
+    def __getitem__(self, at: Any) -> Any:
+        return self.load(at=at)
+
+    def __setitem__(self, at: Any, value: Any) -> None:
+        self.store(value, at=at)
+
+    __iter__ = None
+
+
+class Out(Tensor):
+    """A tensor that the schedule writes, and does not read first."""
+
+    usage = "out"
+
+
+class InOut(Tensor):
+    """A tensor that the schedule updates in place."""
+
+    usage = "inout"
+
+
+class Strided:
+    """`Strided[Tensor[bf16, "M", "K"]]`: every axis but the last may have any stride."""
+
+    def __class_getitem__(cls, declared: TensorType) -> TensorType:
+        return replace(declared, strided=True)
+
+
+def scratch(dtype: DType, shape: Sequence[Any], name: str | None = None) -> Tensor:
+    """Uninitialized global memory that lives for one call of the program."""
+    trace = tracer.program()
+    if trace.kernel:
+        trace.kernel.check_declaration("scratch memory")
+    require(isinstance(shape, tuple | list), DECLARATION, "the shape of scratch memory is a tuple", "write `(n,)`")
+    extents = tuple(map(as_expr, shape))
+    name = f"{tracer.identifier(name or tracer.name_hint('scratch'))}{len(trace.scratch)}"
+    trace.scratch.append(
+        resources.Tensor(name, dtype, extents, contiguous_strides(extents), "scratch", where=tracer.here())
+    )
+    return Tensor(trace.scratch[-1])

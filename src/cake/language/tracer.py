@@ -1,0 +1,221 @@
+"""The state of a trace: where statements go, which registers are in scope, and which line of the user's is running."""
+
+from __future__ import annotations
+
+import linecache
+import re
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from cake.ir.diagnostics import (
+    DECLARATION,
+    LOOP_CARRIED,
+    LOOP_EXIT,
+    NOWHERE,
+    REQUIREMENT,
+    SCOPE,
+    Location,
+    error,
+    require,
+)
+from cake.ir.dtypes import DType
+from cake.ir.expr import Const, Expr, Value
+from cake.ir.layout import Layout
+from cake.ir.node import find
+from cake.ir.program import Instruction, Kernel, Requirement, Statement
+from cake.ir.resources import Role, Tensor
+from cake.targets import Target
+
+if TYPE_CHECKING:
+    from cake.language.kernel import KernelTrace
+
+_PACKAGE = Path(__file__).parent.parent
+_INTERNAL = (
+    *(str(_PACKAGE / part) for part in ("language/", "instructions/", "ir/", "targets/", "schedules.py", "runtime/")),
+    "<string>",
+    str(Path(traceback.__file__).with_name("contextlib.py")),
+    str(Path(traceback.__file__).with_name("inspect.py")),
+)
+_ASSIGNED = re.compile(r"\s*(?:for\s+([a-z]\w*)\s+in\b|([a-z]\w*)\s*=[^=]|with\b.*\bas\s+([a-z]\w*))", re.ASCII)
+
+
+@dataclass
+class ProgramTrace:
+    target: Target
+    kernels: list[Kernel] = field(default_factory=list)
+    scratch: list[Tensor] = field(default_factory=list)
+    requirements: list[Requirement] = field(default_factory=list)
+    kernel: KernelTrace | None = None
+
+
+@dataclass
+class Region:
+    """A body that is being recorded."""
+
+    where: Location
+    is_loop: bool = False
+    role: Role | None = None
+    leader: str | None = None
+    """`role` or `warp`, if only the first thread of each runs it."""
+    statements: list[Statement] = field(default_factory=list)
+    values: set[Value] = field(default_factory=set)
+
+
+_current: ContextVar[ProgramTrace | None] = ContextVar("trace", default=None)
+
+
+def active() -> bool:
+    return _current.get() is not None
+
+
+@contextmanager
+def tracing_program(target: Target) -> Iterator[ProgramTrace]:
+    trace = ProgramTrace(target)
+    token = _current.set(trace)
+    try:
+        yield trace
+    finally:
+        _current.reset(token)
+
+
+def program() -> ProgramTrace:
+    trace = _current.get()
+    if trace is None:
+        raise error(
+            DECLARATION, "this only works while a schedule is being traced", "move it into a `@cake.schedule`", here()
+        )
+    return trace
+
+
+def kernel() -> KernelTrace:
+    trace = program().kernel
+    if trace is None:
+        raise error(
+            DECLARATION,
+            "a `@cake.program` only declares scratch and launches schedules",
+            "move this into a `@cake.schedule`",
+        )
+    return trace
+
+
+def identifier(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9]+", "_", name).lstrip("_0123456789") or "unnamed"
+
+
+def user_frames() -> Iterator[FrameType]:
+    """The user's frames between here and the traced function, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_name != "_record":
+        if not frame.f_code.co_filename.startswith(_INTERNAL):
+            yield frame
+        frame = frame.f_back
+
+
+def _chain(places: Iterable[Location]) -> Location | None:
+    first, *callers = [*places] or [None]
+    return first and Location(first.file, first.line, tuple(filter(None, callers)))
+
+
+def here() -> Location:
+    return _chain(Location(frame.f_code.co_filename, frame.f_lineno) for frame in user_frames()) or NOWHERE
+
+
+def raised_at(problem: BaseException) -> Location | None:
+    """The innermost line of the user's in an exception's traceback, leaving out installed libraries that it called."""
+    places = [
+        Location(frame.f_code.co_filename, line)
+        for frame, line in traceback.walk_tb(problem.__traceback__)
+        if not frame.f_code.co_filename.startswith(_INTERNAL)
+    ]
+    own = [
+        at
+        for at in places
+        if at.file.startswith(str(_PACKAGE)) or not at.file.startswith((sys.prefix + "/lib", sys.base_prefix + "/lib"))
+    ]
+    return _chain(reversed(own or places))
+
+
+def name_hint(default: str) -> str:
+    """The Python name that the running line binds, so that generated code reads like its source."""
+    frame = next(user_frames(), None)
+    match = frame and _ASSIGNED.match(linecache.getline(frame.f_code.co_filename, frame.f_lineno))
+    return (match[1] or match[2] or match[3]) if match else default
+
+
+def new_value(dtype: DType, layout: Layout | None = None, hint: str = "") -> Value:
+    trace = kernel()
+    if layout and layout.kind != "private":
+        role = current_role("a tile")
+        require(
+            role.warps % layout.warps == 0,
+            SCOPE,
+            f"{layout} does not divide the {role.warps} warps of `{role}`",
+            "give the layout fewer warps",
+        )
+    trace.count += 1
+    return Value(f"{hint or name_hint('t')}_{trace.count}", dtype, layout)
+
+
+def current_role(what: str) -> Role:
+    role = kernel().regions[-1].role
+    if role is None:
+        raise error(SCOPE, f"{what} only exists inside a role", "put this under `with role:`")
+    return role
+
+
+def check_in_scope(root: Any) -> None:
+    trace = kernel()
+    for value in find(root, Value):
+        if not any(value in region.values for region in trace.regions):
+            made = trace.origins.get(value.name, NOWHERE)
+            if trace.retracing:
+                raise error(
+                    LOOP_CARRIED, f"this reads a value that line {made.line} made in the previous trip of the loop"
+                )
+            raise error(
+                SCOPE, f"the value made at line {made.line} is used outside the role, loop or branch that made it"
+            )
+
+
+def emit(cls: type[Instruction], *fields: Any, **named: Any) -> Instruction:
+    """Record an instruction at the user's current line."""
+    trace, instruction = kernel(), cls(*fields, **named, where=here())
+    check_in_scope((instruction.reads, instruction.updates))
+    trace.regions[-1].statements.append(instruction)
+    if instruction.defines:
+        trace.regions[-1].values.add(instruction.defines)
+        trace.origins[instruction.defines.name] = instruction.where
+    return instruction
+
+
+def open_region(**changes: Any) -> Region:
+    regions = kernel().regions
+    regions.append(Region(here(), **{"role": regions[-1].role, "leader": regions[-1].leader, **changes}))
+    return regions[-1]
+
+
+def close_region(region: Region) -> tuple[Statement, ...]:
+    innermost = kernel().regions.pop()
+    if innermost is not region:
+        raise error(
+            LOOP_EXIT, "`break` or `return` left this run-time loop, which the GPU would not do", where=innermost.where
+        )
+    return tuple(region.statements)
+
+
+def append(statement: Statement) -> None:
+    kernel().regions[-1].statements.append(statement)
+
+
+def add_requirement(condition: Expr, text: str) -> None:
+    if isinstance(condition, Const):
+        require(condition.value, REQUIREMENT, text)
+    else:
+        program().requirements.append(Requirement(condition, text, where=here()))

@@ -1,0 +1,1 @@
+"""The one model of threads, control flow and barriers that simulation and analysis share."""

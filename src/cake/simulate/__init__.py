@@ -1,0 +1,1 @@
+"""The CPU simulator: it runs the same IR as the GPU, on NumPy arrays."""

@@ -1,0 +1,147 @@
+"""What an instruction's `simulate` works on: threads with access to memory and to asynchronous units."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from cake.instructions.access import moved_layout
+from cake.ir.diagnostics import require
+from cake.ir.expr import Expr, Value
+from cake.ir.layout import Layout
+from cake.ir.program import Instruction
+from cake.ir.resources import Buffer, Tensor, View, Window
+from cake.machine.faults import OUT_OF_BOUNDS
+from cake.machine.threads import Threads
+from cake.simulate.queues import Queues, Work
+
+if TYPE_CHECKING:
+    from cake.simulate.cluster import Cluster
+
+
+@lru_cache(maxsize=1024)
+def _matrix_index(buffer: Buffer, stage: int, row: int, col: int, rows: int, cols: int) -> np.ndarray:
+    _check_inside(buffer, stage, row, col, rows, cols)
+    return buffer.address(stage, np.arange(row, row + rows)[:, None], np.arange(col, col + cols)) // buffer.dtype.size
+
+
+def _check_inside(buffer: Buffer, stage: Any, row: Any, col: Any, rows: int, cols: int) -> None:
+    for what, start, size, extent in (
+        ("stage", stage, 1, buffer.stages),
+        ("row", row, rows, buffer.rows),
+        ("column", col, cols, buffer.cols),
+    ):
+        low, high = np.min(start), np.max(start) + size - 1
+        require(
+            low >= 0 and high < extent,
+            OUT_OF_BOUNDS,
+            f"{what} {low if low < 0 else high} is outside `{buffer}`, which has {extent}",
+        )
+
+
+class SimulatedThreads(Threads):
+    def __init__(self, cluster: Cluster, block: tuple[int, int, int], warps: range) -> None:
+        super().__init__(cluster.kernel, block, warps, cluster.launch.symbols)
+        self.cluster, self.queues = cluster, Queues(self.count)
+        self.instruction: Instruction | None = None
+        self.transfers: dict[int, Callable[[], None]] = {}
+
+    def tensor(self, tensor: Tensor, row_bytes: int = 1) -> np.ndarray:
+        """A tensor's memory. With `row_bytes`, as a unit that clips rows in such pieces sees it."""
+        return self.cluster.launch.memory(tensor, row_bytes)
+
+    def wrote(self, tensor: Tensor, index: Any, instruction: Instruction | None) -> None:
+        self.cluster.launch.wrote(tensor, index, instruction)
+
+    def ranks(self, multicast: Expr | None, thread: int) -> list[int]:
+        if multicast is None:
+            return [self.rank]
+        mask, size = self.of_thread(multicast, thread), self.kernel.cluster
+        require(0 < mask < 1 << size, OUT_OF_BOUNDS, f"the multicast mask {mask:#b} does not fit a cluster of {size}")
+        return [rank for rank in range(size) if mask >> rank & 1]
+
+    def _shared(self, view: View) -> np.ndarray:
+        """The shared memory of the whole cluster, one block after another, as elements of the view's type."""
+        return self.cluster.shared.view(view.dtype.storage)
+
+    def _block_start(self, view: View, rank: Any) -> Any:
+        return rank * (self.cluster.block_bytes // view.dtype.size)
+
+    def shared_matrix(self, view: View, thread: int, rank: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """Memory, and the index in it of each element of the view as one thread names it."""
+        stage, row, col = (self.of_thread(at, thread) for at in (view.stage, view.row, view.col))
+        index = _matrix_index(view.buffer, stage, row, col, view.rows, view.cols)
+        start = self._block_start(view, self.rank if rank is None else rank)
+        return self._shared(view)[start:], index.T if view.transposed else index
+
+    def _taking_part(self, layout: Layout, writes: bool) -> np.ndarray:
+        return (
+            self.active & (self.role_threads & layout.replica_bits == 0)
+            if writes and layout.replica_bits
+            else self.active
+        )
+
+    def shared_elements(self, view: View, layout: Layout, *, writes: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Memory, the index in it of each [thread, slot], and which of those take part."""
+        places = self.positions(layout.T if view.transposed else layout)
+        stage, row, col = map(self.value, (view.stage, view.row, view.col))
+        rank = self.rank if view.peer is None else self.value(view.peer)
+        taking_part = self._taking_part(layout, writes)
+        if all(isinstance(at, int) for at in (stage, row, col)):
+            index = _matrix_index(view.buffer, stage, row, col, view.rows, view.cols)[places[..., 0], places[..., 1]]
+        else:
+            stage, row, col = (np.where(self.active[:, None], at, 0) for at in (stage, row, col))
+            _check_inside(view.buffer, stage, row, col, view.rows, view.cols)
+            index = view.buffer.address(stage, row + places[..., 0], col + places[..., 1]) // view.dtype.size
+        if view.peer is not None:
+            rank = np.where(self.active[:, None], rank, 0)
+            require(
+                rank.min() >= 0 and rank.max() < self.kernel.cluster,
+                OUT_OF_BOUNDS,
+                f"`{view}` names a block outside the cluster",
+            )
+        return (
+            self._shared(view),
+            index + self._block_start(view, rank),
+            np.broadcast_to(taking_part[:, None], index.shape),
+        )
+
+    def load_shared(self, view: View, layout: Layout) -> np.ndarray:
+        memory, index, _ = self.shared_elements(view, layout, writes=False)
+        return memory[index].astype(view.dtype.compute)
+
+    def store_shared(self, view: View, layout: Layout, data: Any) -> None:
+        memory, index, chosen = self.shared_elements(view, layout, writes=True)
+        memory[index[chosen]] = np.broadcast_to(data, index.shape)[chosen].astype(memory.dtype)
+
+    def global_elements(
+        self, window: Window, data: Value, mask: Expr, *, writes: bool
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...], np.ndarray]:
+        """Memory, the coordinates of the elements that take part, and which [thread, slot] those are."""
+        layout, memory = moved_layout(data), self.tensor(window.tensor)
+        places = self.positions(layout)
+        chosen = np.broadcast_to(
+            self._taking_part(layout, writes)[:, None] & self.value(mask, data.layout), places.shape[:2]
+        )
+        coordinates = []
+        for axis, start in enumerate(window.start):
+            at = self.value(start) + places[..., window.axes.index(axis)] if axis in window.axes else self.value(start)
+            chosen = chosen & (at >= 0) & (at < memory.shape[axis])
+            coordinates.append(at)
+        index = tuple(np.broadcast_to(at, chosen.shape)[chosen] for at in coordinates)
+        if writes:
+            self.wrote(window.tensor, index, self.instruction)
+        return memory, index, chosen
+
+    def on_delivery(self, thread: int, transfer: Callable[[], None]) -> None:
+        """Move data when the bytes that this thread's instruction `Delivers` are counted."""
+        self.transfers[thread] = transfer
+
+    def enqueue(self, queue: str, work: Work, thread: int | None = None) -> None:
+        """Do `work` at some time before its group leaves the queue. What it returns, if anything, is its writing half."""
+        self.queues.add(queue, work, self.active if thread is None else np.arange(self.count) == thread)
+        if self.cluster.timing.completes_now():
+            self.queues.finish(queue)
