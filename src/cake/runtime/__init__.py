@@ -1,0 +1,1 @@
+"""Compiling programs, launching them on the caller's arrays, and timing them."""

@@ -1,0 +1,171 @@
+"""What a library function needs in order to take NumPy, torch or CuPy arrays and return the same kind.
+
+    @replayed
+    def double(x):
+        arrays.check(x=x)
+        out = arrays.empty(x, x.shape)
+        double_schedule(arrays.contiguous(x), out)
+        return out
+
+A function of many launches keeps host arrays on the GPU in between: `given = arrays.resident(x)`, allocate like
+`given`, and end with `arrays.convert(result, x)`. `shape`, `ndim`, `reshape`, `.T` and slices work on every kind.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cake.ir.dtypes import DType
+from cake.runtime.device import chosen_device, current_device, device_at
+from cake.runtime.executable import describe_place, refuse_gradient
+from cake.runtime.kinds import OWN, dtype_of, kind_of
+from cake.runtime.memory import DeviceArray, is_dense
+from cake.runtime.replay import replayed
+from cake.targets import TARGETS
+
+__all__ = [
+    "aligned",
+    "assign",
+    "check",
+    "contiguous",
+    "convert",
+    "copy",
+    "dtype_of",
+    "empty",
+    "empty_aligned",
+    "is_aligned",
+    "is_contiguous",
+    "on_gpu",
+    "replayed",
+    "resident",
+    "sm_count",
+    "strides",
+    "to_numpy",
+    "zeros",
+]
+
+ALIGNMENT = 16
+"""What TMA and vector loads need of an address and of strides, in bytes."""
+
+
+def check(**named: Any) -> None:
+    """Raise unless all that are not None are arrays of one kind, on one device, and need no gradient."""
+    first = None
+    for name, array in named.items():
+        if array is not None:
+            refuse_gradient(name, array)
+            place = (kind := kind_of(array), kind.gpu(array))
+            first = first or (name, place)
+            if place != first[1]:
+                problem = ValueError if kind is first[1][0] else TypeError
+                raise problem(f"`{name}` is {describe_place(*place)}, but `{first[0]}` is {describe_place(*first[1])}")
+
+
+def empty(like: Any, shape: Sequence[int], dtype: DType | None = None) -> Any:
+    """A contiguous array of the kind and on the device of `like`, and of its type unless `dtype` is given."""
+    return kind_of(like).empty(like, tuple(shape), dtype or dtype_of(like))
+
+
+def zeros(like: Any, shape: Sequence[int], dtype: DType | None = None) -> Any:
+    array = empty(like, shape, dtype)
+    kind_of(array).zero(array)
+    return array
+
+
+def empty_aligned(like: Any, shape: Sequence[int], dtype: DType | None = None) -> Any:
+    """Like `empty`, with rows padded to 16 bytes. Pass it to a tensor that is declared strided."""
+    padding = -shape[-1] % (ALIGNMENT // (dtype or dtype_of(like)).size)
+    padded = empty(like, (*shape[:-1], shape[-1] + padding), dtype)
+    return padded[..., : shape[-1]] if padding else padded
+
+
+def strides(array: Any) -> tuple[int, ...]:
+    """In elements."""
+    return kind_of(array).strides(array)
+
+
+def on_gpu(array: Any) -> bool:
+    return kind_of(array).gpu(array) is not None
+
+
+def is_contiguous(array: Any) -> bool:
+    return is_dense(array.shape, strides(array))
+
+
+def is_aligned(array: Any) -> bool:
+    """Whether TMA can address it: adjacent elements in each row, and every row at a multiple of 16 bytes."""
+    *outer, last = (stride if size > 1 else None for size, stride in zip(array.shape, strides(array), strict=True))
+    unit = ALIGNMENT // dtype_of(array).size
+    return (
+        _starts_aligned(array)
+        and last in (1, None)
+        and all(step is None or (step > 0 and step % unit == 0) for step in outer)
+    )
+
+
+def contiguous(array: Any) -> Any:
+    """The array itself if it is contiguous and starts at a multiple of 16 bytes, and otherwise a copy that does."""
+    return array if is_contiguous(array) and _starts_aligned(array) else copy(array)
+
+
+def aligned(array: Any) -> Any:
+    """The array itself if `is_aligned`, and otherwise a copy with padded rows."""
+    if is_aligned(array):
+        return array
+    if kind_of(array) is OWN:
+        return convert(_padded_copy(array.numpy()), array)
+    return _padded_copy(array)
+
+
+def copy(array: Any) -> Any:
+    """A contiguous copy."""
+    result = empty(array, array.shape)
+    assign(result, array)
+    return result
+
+
+def assign(array: Any, source: Any) -> None:
+    """`array[...] = source`, for a source of any kind."""
+    kind_of(array).assign(array, convert(source, array))
+
+
+def to_numpy(array: Any) -> np.ndarray:
+    """A view of an array on the host. An array on a GPU is copied, which waits for the GPU."""
+    return kind_of(array).to_numpy(array)
+
+
+def convert(array: Any, like: Any) -> Any:
+    """The same values, of the kind and on the device of `like`. It copies only if it must."""
+    kind, wanted = kind_of(array), kind_of(like)
+    if kind is wanted and kind.gpu(array) == kind.gpu(like):
+        return array
+    return wanted.from_numpy(like, kind.to_numpy(array))
+
+
+def resident(array: Any) -> Any:
+    """A host array copied to the GPU, if schedules run there; anything else, None too, as it is."""
+    if array is None or on_gpu(array) or chosen_device() == "sim":
+        return array
+    return DeviceArray.of(to_numpy(array))
+
+
+def sm_count(like: Any) -> int:
+    """The multiprocessors of the GPU that would compute on `like`; in the simulator, those of an H100."""
+    gpu = kind_of(like).gpu(like)
+    if gpu is not None:
+        return device_at(gpu).sm_count
+    return current_device().sm_count if chosen_device() == "cuda" else TARGETS["sm_90a"].sm_count
+
+
+def _starts_aligned(array: Any) -> bool:
+    kind = kind_of(array)
+    return kind.gpu(array) is None or kind.address(array) % ALIGNMENT == 0
+
+
+def _padded_copy(array: Any) -> Any:
+    result = empty_aligned(array, array.shape)
+    assign(result, array)
+    return result

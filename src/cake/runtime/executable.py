@@ -1,0 +1,210 @@
+"""Running a program on the caller's arrays: on their GPU, through a copy to the GPU, or in the simulator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from ctypes import c_void_p
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from cake.ir.expr import Symbol
+from cake.ir.launch import Geometry, bind, launch_requirements, scalar_value
+from cake.ir.node import find
+from cake.ir.program import Program
+from cake.ir.resources import Tensor
+from cake.runtime.compiler import Compiled, compile_program, require_well_formed
+from cake.runtime.device import Device, chosen_device, current_device, device_at
+from cake.runtime.kinds import NUMPY, OWN, Kind, dtype_of, fingerprint, kind_of
+from cake.runtime.memory import DeviceArray
+from cake.runtime.plan import Plan
+
+Runner = Callable[[list[Any]], None]
+PLANS_KEPT = 4096
+
+
+def remember(table: dict[Any, Any], key: Any, value: Any) -> Any:
+    """Store in a table of plans, which must not grow for ever under shapes that never repeat."""
+    if len(table) >= PLANS_KEPT:
+        table.clear()
+    table[key] = value
+    return value
+
+
+def locate(arrays: dict[str, Any]) -> tuple[Kind, int | None]:
+    """The one kind of these arrays and their GPU, if they are on one. Host arrays may join arrays that we put there."""
+    places = {name: (kind := kind_of(array, f"`{name}`"), kind.gpu(array)) for name, array in arrays.items()}
+    first = next((name for name, (_, gpu) in places.items() if gpu is not None), None)
+    if first is None:
+        return NUMPY, None
+    for name, (kind, gpu) in places.items():
+        if (kind, gpu) != places[first] and not (gpu is None and places[first][0] is OWN):
+            raise ValueError(
+                f"`{name}` is {describe_place(kind, gpu)}, but `{first}` is {describe_place(*places[first])}: "
+                "move them to one device"
+            )
+    return places[first]
+
+
+def describe_place(kind: Kind, gpu: int | None) -> str:
+    return f"{kind.name} on {'the host' if gpu is None else f'GPU {gpu}'}"
+
+
+def refuse_gradient(name: str, array: Any) -> None:
+    if kind_of(array, f"`{name}`").needs_gradient(array):
+        raise ValueError(
+            f"`{name}` requires a gradient, and there is no backward pass: "
+            "call this under `torch.no_grad()`, or pass a detached tensor"
+        )
+
+
+class Executable:
+    """A program that has passed the static checks. Call it with its arguments in order; it writes its outputs in place."""
+
+    def __init__(self, program: Program) -> None:
+        require_well_formed(program)
+        self.program = program
+        self._functions: dict[int, list[c_void_p]] = {}
+        self._runners: dict[tuple[Any, ...], Runner] = {}
+
+    def __call__(self, *arguments: Any) -> None:
+        key, values = fingerprint(arguments)
+        runner = self._runners.get(tuple(key))
+        if runner:
+            runner(values)
+        elif chosen_device() == "sim":
+            self.simulate(*arguments)
+        else:
+            self.launch(*arguments)
+
+    @cached_property
+    def compiled(self) -> Compiled:
+        return compile_program(self.program, check=False)
+
+    def simulate(self, *arguments: Any, **options: Any) -> None:
+        """Run on the CPU, whatever the arrays are. `options` are the simulator's."""
+        from cake.simulate.run import simulate
+
+        arrays = self._checked(arguments)
+        hosts = {id(array): kind_of(array).to_numpy(array) for array in arrays.values()}
+        given = [hosts.get(id(item), item) for item in arguments]
+        bind(self._outline, self._geometry(given), options.get("sm_count", 4))
+        simulate(self.program, given, **options)
+        for array in self._written(arrays):
+            kind = kind_of(array)
+            if kind.gpu(array) is not None:
+                kind.assign(array, kind.from_numpy(array, hosts[id(array)]))
+
+    def launch(self, *arguments: Any) -> None:
+        """Run on a GPU. Arrays on the host are copied there and back; otherwise this returns without waiting."""
+        arrays = self._checked(arguments)
+        _, gpu = locate(arrays)
+        device = current_device() if gpu is None else device_at(gpu)
+        hosts = {
+            id(array): kind_of(array).to_numpy(array) for array in arrays.values() if kind_of(array).gpu(array) is None
+        }
+        if hosts:
+            bind(self._outline, self._geometry(arguments), device.sm_count)
+        copies = {identity: DeviceArray.of(host, device) for identity, host in hosts.items()}
+        given = [copies.get(id(item), item) for item in arguments]
+        self.runner(given)(fingerprint(given)[1])
+        for array in self._written(arrays):
+            if id(array) in copies:
+                np.copyto(hosts[id(array)], copies[id(array)].numpy())
+
+    def runner(self, arguments: Sequence[Any]) -> Runner:
+        """For arrays on a GPU: a function that launches on any arguments with the same fingerprint, given their values."""
+        kind, gpu = locate(self._checked(arguments))
+        key = tuple(fingerprint(arguments)[0])
+        if key in self._runners:
+            return self._runners[key]
+        device = current_device() if gpu is None else device_at(gpu)
+        device.choose_target([self.program.target], self.program.name)
+        geometry, streams = self._geometry(arguments), (OWN if gpu is None else kind).streams(device.index)
+        scalars = [at for at, declared in enumerate(self.program.arguments) if isinstance(declared, Symbol)]
+        sizing = [at for at in scalars if self.program.arguments[at] in self._sizing_symbols]
+
+        def plan(values: Sequence[Any]) -> Runner:
+            given = [values[at] if at in scalars else each for at, each in enumerate(geometry)]
+            symbols = bind(self._outline, given, device.sm_count)
+            return Plan(self.compiled.lowered, self._load(device), symbols, device, streams).run
+
+        plans: dict[tuple[Any, ...], Runner] = {}
+
+        def run_by_scalars(values: list[Any]) -> None:
+            chosen = tuple([values[at] for at in sizing])
+            (plans.get(chosen) or remember(plans, chosen, plan(values)))(values)
+
+        return remember(self._runners, key, run_by_scalars if sizing else plan(arguments))
+
+    @cached_property
+    def _outline(self) -> Program:
+        """The program with its requirements gathered and its code left out, so that binding new shapes is quick."""
+        kernels = tuple(replace(kernel, body=()) for kernel in self.program.kernels)
+        return replace(self.program, requirements=tuple(launch_requirements(self.program)), kernels=kernels)
+
+    @cached_property
+    def _sizing_symbols(self) -> set[Symbol]:
+        """What the host computes with. Any other scalar can change without a new plan."""
+        outline = self._outline
+        return set(find((outline.requirements, outline.tensors, [kernel.grid for kernel in outline.kernels]), Symbol))
+
+    def _load(self, device: Device) -> list[c_void_p]:
+        if device.index not in self._functions:
+            module = device.load(self.compiled.cubin)
+            self._functions[device.index] = [
+                device.function(module, entry.name, entry.kernel.shared_bytes, entry.kernel.cluster)
+                for entry in self.compiled.lowered.entries
+            ]
+        return self._functions[device.index]
+
+    def _checked(self, arguments: Sequence[Any]) -> dict[str, Any]:
+        """The arrays by name, after every check that needs no shapes."""
+        wanted = self.program.arguments
+        if len(arguments) != len(wanted):
+            raise TypeError(
+                f"{self.program.name} takes {len(wanted)} arguments ({', '.join(map(str, wanted))}), not {len(arguments)}"
+            )
+        arrays = {}
+        for declared, given in zip(wanted, arguments, strict=True):
+            if isinstance(declared, Symbol):
+                if not isinstance(given, int | float | np.generic):
+                    raise TypeError(f"`{declared}` must be a Python number, not {type(given).__name__}")
+                scalar_value(declared, given)
+                continue
+            kind = kind_of(given, f"`{declared}`")
+            refuse_gradient(declared.name, given)
+            if dtype_of(given).storage != declared.dtype.storage:
+                raise TypeError(f"`{declared}` must be {declared.dtype}, not {dtype_of(given)}")
+            if declared.usage != "in":
+                broadcast = any(
+                    size > 1 and not stride for size, stride in zip(given.shape, kind.strides(given), strict=True)
+                )
+                if not kind.writable(given) or (broadcast and 0 not in given.shape):
+                    raise ValueError(f"`{declared}` is written to, so it cannot be read-only or broadcast")
+            arrays[declared.name] = given
+        locate(arrays)
+        return arrays
+
+    def _written(self, arrays: dict[str, Any]) -> list[Any]:
+        return [arrays[tensor.name] for tensor in self.program.tensors if tensor.usage in ("out", "inout")]
+
+    def _geometry(self, arguments: Sequence[Any]) -> list[Geometry | int | float]:
+        return [
+            _geometry_of(given) if isinstance(declared, Tensor) else given
+            for declared, given in zip(self.program.arguments, arguments, strict=True)
+        ]
+
+
+def _geometry_of(array: Any) -> Geometry:
+    """Libraries give an axis of one element any stride. It is never used, so make it one that alignment rules accept."""
+    shape, strides = tuple(array.shape), list(kind_of(array).strides(array))
+    for axis in range(len(shape) - 1):
+        if shape[axis] == 1 or 0 in shape:
+            inner = max(
+                1, *(size * abs(stride) for size, stride in zip(shape[axis + 1 :], strides[axis + 1 :], strict=True))
+            )
+            strides[axis] = inner + -inner % 16
+    return shape, tuple(strides)
