@@ -80,10 +80,12 @@ from cake.language.tiles import (
 )
 from cake.language.values import Scalar, Tile, shuffle
 from cake.schedules import Schedule, program, schedule
+from cake.workload import Draw, Workload
 
 # fmt: off
 __all__ = [
     "DType",
+    "Draw",
     "InOut",
     "Layout",
     "OneOf",
@@ -96,6 +98,7 @@ __all__ = [
     "Tensor",
     "Tile",
     "View",
+    "Workload",
     "assume",
     "ballot",
     "barrier",
