@@ -164,9 +164,9 @@ def apply(op: str, *args: Expr) -> Expr:
         return args[0]
     if neutral is not None and known[0] == neutral and op in ("add", "or", "xor", "mul", "and"):
         return args[1]
-    if not any(isinstance(arg, Value) and arg.layout for arg in args):
-        if (op == "mul" and 0 in known) or (op == "mod" and known[1] == 1):
-            return Const(0, dtype)
+    vanishes = (op == "mul" and 0 in known) or (op == "mod" and known[1] == 1)
+    if vanishes and all(map(is_scalar, args)):
+        return Const(0, dtype)
     return Apply(op, args, dtype)
 
 

@@ -176,5 +176,7 @@ _approximate("log2", "lg2.approx.ftz.f32", np.log2, "Absolute error 2^-22 near 1
 _approximate("rcp", "rcp.approx.ftz.f32", np.reciprocal, "1 / x within 1 ulp.")
 _approximate("rsqrt", "rsqrt.approx.ftz.f32", lambda a: 1 / np.sqrt(a), "1 / sqrt(x) within 2 ulp.")
 _approximate("tanh", "tanh.approx.f32", np.tanh, "Relative error 2^-11.")
-for _name in ("sqrt", "exp", "log", "log1p", "floor", "ceil", "rint", "sin", "cos"):
+_approximate("sin", "sin.approx.ftz.f32", np.sin, "Absolute error 2^-20 from -pi to pi.")
+_approximate("cos", "cos.approx.ftz.f32", np.cos, "Absolute error 2^-20 from -pi to pi.")
+for _name in ("sqrt", "exp", "log", "log1p", "floor", "ceil", "rint"):
     _precise(_name, getattr(np, _name))

@@ -1,0 +1,120 @@
+"""Tensor-core products in every type, storage order and swizzle."""
+
+from typing import Any
+
+import numpy as np
+
+import cake
+from cake import DType, Out, Tensor, bf16, e4m3, e5m2, f16, f32, tf32
+from cake.conformance.example import Expect, example
+from cake.conformance.registers import TARGET, one_team
+
+M, N, K = cake.dims("M N K")
+
+
+def _operands(rng: np.random.Generator, m: int, n: int, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """Small whole numbers: exact in every operand type, and so is their product."""
+    return rng.integers(-4, 5, (m, k)).astype(np.float32), rng.integers(-4, 5, (n, k)).astype(np.float32)
+
+
+def _staged(x: Tensor, dtype: DType, swizzle: int, transposed: bool) -> cake.View:
+    """A tensor in shared memory, stored by rows or by columns."""
+    buffer = cake.shared(dtype, x.shape[::-1] if transposed else x.shape, swizzle=swizzle)
+    view = buffer.T if transposed else buffer
+    view.store(x.load(x.shape, at=(0, 0)).to(dtype))
+    return view
+
+
+@cake.schedule(target=TARGET, static=[M, N, K])
+def warpgroup_product(
+    a: Tensor[f32, M, K],
+    b: Tensor[f32, N, K],
+    out: Out[f32, M, 64],
+    part: Out[f32, M, 16],
+    *,
+    dtype: DType = bf16,
+    swizzle: int = 128,
+    a_from: str = "rows",
+    b_from: str = "rows",
+) -> None:
+    team = one_team(4)
+    with team:
+        left: Any
+        if a_from == "registers":
+            left = a.load(cake.fragment(*a.shape, dtype), at=(0, 0)).to(dtype)
+            late_half = left[:, 64:]
+        else:
+            left = _staged(a, dtype, swizzle, a_from == "cols")
+            late_half = left.cols(64, 64)
+        right = _staged(b, dtype, swizzle, b_from == "cols").T
+        cake.fence()
+        team.sync()
+        whole, corner = cake.empty(f32, out.shape), cake.full(f32, part.shape, 1)
+        cake.wgmma(whole, left, right.cols(64, 64), accumulate=False)
+        cake.wgmma(corner, late_half, right.rows(64, 64).cols(16, 16), negate=True)
+        cake.wgmma_wait(0)
+        out.store(whole, at=(0, 0))
+        part.store(corner, at=(0, 0))
+
+
+@example(
+    warpgroup_product,
+    *(
+        {"dtype": dtype, "swizzle": swizzle, "a_from": a_from, "b_from": b_from}
+        for dtype, swizzle, a_from, b_from in [
+            (bf16, 128, "rows", "rows"),
+            (bf16, 128, "cols", "cols"),
+            (f16, 64, "cols", "cols"),
+            (bf16, 32, "cols", "cols"),
+            (f16, 32, "rows", "rows"),
+            (bf16, 64, "registers", "rows"),
+            (f16, 128, "registers", "cols"),
+            (tf32, 128, "rows", "rows"),
+            (tf32, 64, "registers", "rows"),
+            (e4m3, 128, "rows", "rows"),
+            (e5m2, 64, "registers", "rows"),
+        ]
+    ),
+)
+def _warpgroup_product(rng: np.random.Generator, **_: Any) -> list[Any]:
+    a, b = _operands(rng, 128, 128, 128)
+    return [a, b, Expect(a @ b[64:].T, f32), Expect(1 - a[:, 64:] @ b[16:32, 64:].T, f32)]
+
+
+@cake.schedule(target=TARGET, static=[M, N, K])
+def warp_product(
+    a: Tensor[f32, M, K],
+    b: Tensor[f32, 64, K],
+    out: Out[f32, M, N],
+    *,
+    dtype: DType = bf16,
+    cols: int = 32,
+    b_from: str = "rows",
+) -> None:
+    team, depth = one_team(2), a.shape[1]
+    with team:
+        left, right = _staged(a, dtype, 64, False), _staged(b, dtype, 64, b_from == "cols").T
+        team.sync()
+        total = cake.full(f32, out.shape, 1)
+        cake.mma(total, left.ldmatrix(), right.cols(8, cols).ldmatrix(cake.fragment(cols, depth, dtype, warps=1).T))
+        out.store(total, at=(0, 0))
+
+
+@example(
+    warp_product,
+    *(
+        {"dtype": dtype, "cols": cols, "b_from": b_from}
+        for dtype, cols, b_from in [
+            (bf16, 32, "rows"),
+            (f16, 16, "cols"),
+            (bf16, 8, "rows"),
+            (bf16, 8, "cols"),
+            (tf32, 32, "rows"),
+            (e4m3, 16, "rows"),
+            (e5m2, 8, "rows"),
+        ]
+    ),
+)
+def _warp_product(rng: np.random.Generator, cols: int, **_: Any) -> list[Any]:
+    a, b = _operands(rng, 64, 64, 64)
+    return [a, b, Expect(1 + a @ b[8 : 8 + cols].T, f32)]
