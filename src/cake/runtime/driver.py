@@ -45,7 +45,7 @@ _SIGNATURES: dict[str, list[Any]] = {
     "cuEventDestroy_v2": [c_void_p],
     "cuTensorMapEncodeTiled": [c_void_p, c_int, c_uint, *[c_void_p] * 5, *[c_int] * 4],
 }
-"""`cuLaunchKernelEx` and `cuCtxGetCurrent` are left undeclared: they are only given ctypes objects, and that is faster."""
+"""`cuLaunchKernelEx` and `cuCtxGetCurrent` are left undeclared, which is faster. They only get ctypes objects."""
 
 
 class DeviceError(RuntimeError):

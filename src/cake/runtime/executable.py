@@ -61,7 +61,7 @@ def refuse_gradient(name: str, array: Any) -> None:
 
 
 class Executable:
-    """A program that has passed the static checks. Call it with its arguments in order; it writes its outputs in place."""
+    """A statically checked program. Call it with its arguments in order; it writes its outputs in place."""
 
     def __init__(self, program: Program) -> None:
         require_well_formed(program)
@@ -115,7 +115,7 @@ class Executable:
                 np.copyto(hosts[id(array)], copies[id(array)].numpy())
 
     def runner(self, arguments: Sequence[Any]) -> Runner:
-        """For arrays on a GPU: a function that launches on any arguments with the same fingerprint, given their values."""
+        """For arrays on a GPU: a function that launches on the values of any arguments with this fingerprint."""
         kind, gpu = locate(self._checked(arguments))
         key = tuple(fingerprint(arguments)[0])
         if key in self._runners:
@@ -164,9 +164,8 @@ class Executable:
         """The arrays by name, after every check that needs no shapes."""
         wanted = self.program.arguments
         if len(arguments) != len(wanted):
-            raise TypeError(
-                f"{self.program.name} takes {len(wanted)} arguments ({', '.join(map(str, wanted))}), not {len(arguments)}"
-            )
+            names = ", ".join(map(str, wanted))
+            raise TypeError(f"{self.program.name} takes {len(wanted)} arguments ({names}), not {len(arguments)}")
         arrays = {}
         for declared, given in zip(wanted, arguments, strict=True):
             if isinstance(declared, Symbol):
@@ -199,7 +198,7 @@ class Executable:
 
 
 def _geometry_of(array: Any) -> Geometry:
-    """Libraries give an axis of one element any stride. It is never used, so make it one that alignment rules accept."""
+    """An axis of one element may come with any stride. It is never used, so make it one that alignment accepts."""
     shape, strides = tuple(array.shape), list(kind_of(array).strides(array))
     for axis in range(len(shape) - 1):
         if shape[axis] == 1 or 0 in shape:

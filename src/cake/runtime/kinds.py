@@ -1,4 +1,4 @@
-"""What differs between NumPy, torch, CuPy and our own arrays. torch and CuPy are never imported before the caller has."""
+"""What differs between NumPy, torch, CuPy and our own arrays. We never import torch or CuPy first."""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ REFUSED = Code(
     "E290",
     "hardware",
     "the CUDA compiler refused the generated code",
-    "if it ran out of registers, use smaller tiles or fewer warps; otherwise report this, with `cake emit --format cuda`",
+    "if it ran out of registers, use smaller tiles or fewer warps; otherwise report this, with `cake emit`",
 )
 SPILL = Code(
     "W301",

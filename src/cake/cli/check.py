@@ -1,0 +1,40 @@
+"""`cake check`."""
+
+from dataclasses import asdict, replace
+from typing import Annotated
+
+import typer
+
+from cake.cli.options import Dtypes, Json, ScheduleName, Settings, Shape, Target, load_program
+from cake.cli.output import Result
+
+
+def run(
+    schedule: ScheduleName,
+    target: Target = None,
+    shape: Shape = None,
+    settings: Settings = None,
+    dtypes: Dtypes = None,
+    compiling: Annotated[
+        bool, typer.Option("--compile/--no-compile", help="Also compile, to find spills and serialized wgmma.")
+    ] = True,
+    as_json: Json = False,
+) -> Result:
+    """Verify a schedule, and report what its compiler finds."""
+    from cake.ir.diagnostics import ScheduleError
+    from cake.runtime.compiler import compile_program
+    from cake.verify import Report, check
+    from cake.verify.render import render_report
+
+    report, usage = None, {}
+    try:
+        program = load_program(schedule, target=target, shape=shape, settings=settings, dtypes=dtypes)
+        report = check(program)
+        if compiling and not report.errors:
+            compiled = compile_program(program, check=False)
+            report, usage = replace(report, diagnostics=(*report.diagnostics, *compiled.diagnostics)), compiled.usage
+    except ScheduleError as refusal:
+        report = Report("error", (*(report.diagnostics if report else ()), *refusal.diagnostics))
+    kernels = [{"name": name, **asdict(used)} for name, used in usage.items()]
+    lines = [render_report(report), *(f"  {name}: {used.registers} registers a thread" for name, used in usage.items())]
+    return Result({**report.to_json(), "kernels": kernels}, "\n".join(lines), ok=report.verdict != "error")

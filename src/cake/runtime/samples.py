@@ -1,0 +1,50 @@
+"""Random arguments on the GPU, for timing a program that comes with no data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from cake.ir.dtypes import DType
+from cake.ir.expr import Symbol
+from cake.ir.launch import example_symbols, shape_of
+from cake.ir.program import Program
+from cake.ir.resources import Tensor
+from cake.runtime.device import current_device
+from cake.runtime.memory import DeviceArray
+
+_BLOCK = 1_000_003
+"""Random numbers are repeated with this period. It is prime, so rows do not repeat with it."""
+
+
+def sample_arguments(program: Program, shape: Mapping[str, int | float] | None = None) -> list[Any]:
+    """Normal floats, since a GPU multiplies zeros faster; integers are zero, the one index that is always valid."""
+    symbols = example_symbols(program, shape, sm_count=current_device().sm_count)
+    return [
+        _sample(item, shape_of(item, symbols), seed) if isinstance(item, Tensor) else symbols[item.name]
+        for seed, item in enumerate(program.arguments)
+    ]
+
+
+def _sample(tensor: Tensor, shape: tuple[int, ...], seed: int) -> DeviceArray:
+    strided = any(isinstance(stride, Symbol) for stride in tensor.strides)
+    padding = -shape[-1] % (16 // tensor.dtype.size) if strided else 0
+    padded = DeviceArray.empty((*shape[:-1], shape[-1] + padding), tensor.dtype.storage)
+    if tensor.usage == "out" or not tensor.dtype.is_float:
+        padded.zero()
+    else:
+        flat, filled = padded.reshape(-1), min(padded.size, _BLOCK)
+        flat[:filled].assign(np.roll(_normals(tensor.dtype), 7919 * seed)[:filled])
+        while filled < flat.size:
+            more = min(filled, flat.size - filled)
+            flat[filled : filled + more].assign(flat[:more])
+            filled += more
+    return padded[..., : shape[-1]]
+
+
+@cache
+def _normals(dtype: DType) -> np.ndarray:
+    return np.random.default_rng(0).standard_normal(_BLOCK, np.float32).astype(dtype.storage)

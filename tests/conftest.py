@@ -1,0 +1,55 @@
+import json
+import os
+import shutil
+import tempfile
+from typing import Any, NamedTuple
+
+import pytest
+
+# Before NumPy is imported: the simulator's small products are slower on several threads.
+for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
+    os.environ.setdefault(variable, "1")
+
+
+def pytest_configure(config):
+    if "CAKE_CACHE_DIR" not in os.environ:
+        os.environ["CAKE_CACHE_DIR"] = directory = tempfile.mkdtemp(prefix="cake-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(directory, ignore_errors=True))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        from cake.runtime.device import gpu_available, why_no_gpu
+
+        if not gpu_available():
+            pytest.skip(f"needs a GPU: {why_no_gpu()}")
+
+
+@pytest.fixture(autouse=True)
+def _device(request, monkeypatch):
+    """A test marked `gpu` never falls back to the simulator. Others use it, unless CAKE_DEVICE says otherwise."""
+    gpu = request.node.get_closest_marker("gpu")
+    monkeypatch.setenv("CAKE_DEVICE", "cuda" if gpu else os.environ.get("CAKE_DEVICE", "sim"))
+
+
+class Finished(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self) -> Any:
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capfd):
+    """Runs `cake ARGUMENTS...` in this process."""
+    from cake.cli import run
+
+    def invoke(*arguments):
+        capfd.readouterr()
+        status = run([str(argument) for argument in arguments])
+        return Finished(status, *capfd.readouterr())
+
+    return invoke
