@@ -20,3 +20,17 @@ BARRIER_MISUSE = Code(
 DIVERGED = Code("R005", "hardware", "only some threads reached a collective instruction", "move it out of the branch")
 MISALIGNED = Code("R006", "hardware", "an index is not aligned", "make it a multiple of the alignment")
 RUNAWAY = Code("R007", "safety", "the run does not end", "check the loop's step and its condition")
+BLOCK_EXITED = Code(
+    "R008",
+    "safety",
+    "shared memory was used after its block had exited",
+    "wait for every copy, and end a cluster's kernel with `cake.sync_cluster()`",
+)
+WRONG_OUTPUT = Code("R009", "data", "an output is wrong", "follow the value back from this line with `cake.show`")
+STRAY_WRITE = Code(
+    "R010",
+    "safety",
+    "memory outside the outputs was written",
+    "a TMA store clips rows in 16-byte units: make them a multiple of that, or use ordinary stores",
+)
+FAILED_ASSERTION = Code("R011", "data", "a `cake.ensure` is false", "correct the computation, or the condition")

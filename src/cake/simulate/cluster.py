@@ -8,20 +8,21 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cake.ir import effects
-from cake.ir.diagnostics import Diagnostic, ScheduleError, require
+from cake.ir.diagnostics import Diagnostic, ScheduleError, error
 from cake.ir.expr import is_launch_constant
 from cake.ir.program import Instruction, Kernel
 from cake.ir.resources import BarrierRef, NamedBarrier
 from cake.machine import faults
 from cake.machine.barriers import PhaseBarrier, Rendezvous
+from cake.simulate.proxies import POISON, Proxies
 from cake.simulate.threads import SimulatedThreads
 
 if TYPE_CHECKING:
     from cake.simulate.run import Launch
 
 Ready = Callable[[], bool]
-POISON = 0xFF
-"""NaN in every float type, and -1 in the signed integers."""
+MAX_TURN = 2000
+"""Steps after which a warp goes to the end of the ranking, so that one that polls memory lets the others run."""
 
 
 def _always() -> bool:
@@ -33,9 +34,13 @@ class Cluster:
         self.launch, self.kernel, self.timing = launch, kernel, launch.timing
         self.block_bytes = -(-kernel.shared_bytes // 1024) * 1024
         self.shared = np.full(kernel.cluster * self.block_bytes, POISON, np.uint8)
+        self.proxies = Proxies(self.shared) if self.timing.hostile else None
+        self.unfinished = dict(launch.unfinished)
         self._barriers: dict[tuple[int, int], PhaseBarrier] = {}
         self._rendezvous: dict[tuple[int, int], Rendezvous] = {}
         self._in_flight: list[Callable[[], None]] = []
+        self._landing: list[Callable[[], None]] = []
+        self._running = [len(teams)] * kernel.cluster
         x, y, z = first_block
         self.agents = [
             SimulatedThreads(self, (x + rank, y, z), warps) for rank in range(kernel.cluster) for warps in teams
@@ -43,86 +48,142 @@ class Cluster:
 
     def run(self) -> None:
         runs = {agent: self._run_agent(agent) for agent in self.agents}
-        waiting: dict[SimulatedThreads, Ready] = dict.fromkeys(self.agents, _always)
+        waiting: dict[SimulatedThreads, Ready] = dict.fromkeys(self.timing.ranked(self.agents), _always)
+        last, turn = None, 0
         while waiting:
-            ready = [agent for agent, is_ready in waiting.items() if is_ready()]
-            if self._in_flight and (not ready or self.timing.completes_now()):
+            if self.timing.reshuffles():
+                waiting = dict(self.timing.shuffled(list(waiting.items())))
+            agent = next((agent for agent, is_ready in waiting.items() if is_ready()), None)
+            if self._in_flight and (not agent or turn == MAX_TURN or self.timing.completes_now()):
                 self._in_flight.pop(self.timing.pick(len(self._in_flight)))()
                 continue
-            if not ready:
-                raise self._deadlock(list(waiting))
-            agent = ready[self.timing.pick(len(ready))]
-            del waiting[agent]
+            if not agent:
+                waiting.update(dict.fromkeys(self._time_out(list(waiting)), _always))
+                continue
+            last, turn = agent, turn % MAX_TURN + 1 if agent is last else 0
             try:
-                if condition := next(runs[agent], None):
-                    waiting[agent] = condition
+                condition = next(runs[agent], None)
             except ScheduleError as problem:
                 raise problem.located(agent.instruction.where if agent.instruction else self.kernel.where) from None
+            if not condition or turn == MAX_TURN:
+                del waiting[agent]
+            if condition:
+                waiting[agent] = condition
+        while self._in_flight:
+            self._in_flight.pop()()
 
-    def _deadlock(self, stuck: list[SimulatedThreads]) -> ScheduleError:
-        places = {str(agent): agent.instruction.where for agent in stuck if agent.instruction}
-        related = tuple((f"{name} waits here", where) for name, where in places.items())
-        return ScheduleError(
-            Diagnostic(
-                faults.DEADLOCK,
-                f"{', '.join(places)} of block {stuck[0].block} will wait for ever",
-                related[0][1],
-                related=related,
-            )
-        )
+    def _time_out(self, stuck: list[SimulatedThreads]) -> list[SimulatedThreads]:
+        """Nothing can move. Give the agents whose waits have a time limit, or else report the deadlock."""
+        if expired := [agent for agent in stuck if agent.time_out()]:
+            return expired
+        stuck.sort(key=lambda agent: (not agent.awaited.startswith("`"), agent.rank, agent.warps.start))
+        places: dict[tuple[str, int], tuple[str, SimulatedThreads]] = {}
+        for agent in stuck:
+            places.setdefault((agent.role.name, id(agent.instruction)), (f"{agent} waits for {agent.awaited}", agent))
+        related = tuple((text, agent.instruction.where) for text, agent in places.values() if agent.instruction)
+        message = f"block {stuck[0].block} will wait for ever: {'; '.join(text for text, _ in related)}"
+        details = {"role": stuck[0].role.name}
+        raise ScheduleError(Diagnostic(faults.DEADLOCK, message, related[0][1], related=related[1:], details=details))
 
     def _run_agent(self, agent: SimulatedThreads) -> Iterator[Ready]:
+        hostile = self.timing.hostile
         for instruction in agent.walk(self.kernel.body):
             agent.instruction = instruction
             if not instruction.effects:
                 instruction.simulate(agent)
+                if agent.exited:
+                    break
                 continue
             self._check(agent, instruction)
             instruction.simulate(agent)
             for effect in instruction.effects:
-                if condition := self._apply(agent, effect):
+                condition = self._apply(agent, effect)
+                if condition and (hostile or not condition()):
+                    agent.blocked_by = effect
                     yield condition
-            if self.timing.preempts():
+            agent.on_time_out = None
+            if hostile:
                 yield _always
-        agent.queues.finish()
+        self._exit(agent)
+
+    def _exit(self, agent: SimulatedThreads) -> None:
+        if agent.exited:
+            # The hardware stops counting threads that have exited, but only at barriers for all threads.
+            for scope in (effects.Meets("block"), effects.Meets("cluster")):
+                meeting = self._meeting(agent, scope)
+                meeting.threads -= agent.count
+                meeting.arrive(0)
+        self._running[agent.rank] -= 1
+        if not self.timing.hostile:
+            agent.queues.finish()
+        elif not self._running[agent.rank]:
+            # The next block takes this memory over, whatever is still reading it.
+            self.shared[agent.rank * self.block_bytes :][: self.block_bytes] = POISON
+            for other in self.agents:
+                if other.rank == agent.rank:
+                    other.queues.finish()
+
+    def require_alive(self, rank: int, what: object) -> None:
+        if self.timing.hostile and not self._running[rank]:
+            raise error(faults.BLOCK_EXITED, f"`{what}` is used after block {rank} of the cluster has exited")
 
     def _check(self, agent: SimulatedThreads, instruction: Instruction) -> None:
         for effect in instruction.effects:
             if isinstance(effect, effects.Collective) and agent.active is not agent.everyone:
                 lanes = agent.active.reshape(-1, 32)
-                whole = effect.scope == "warp" and (lanes.all(axis=1) == lanes.any(axis=1)).all()
-                require(
-                    whole, faults.DIVERGED, f"only {lanes.sum()} threads of {agent} are here, not whole {effect.scope}s"
-                )
+                if effect.scope != "warp" or (lanes.all(axis=1) != lanes.any(axis=1)).any():
+                    raise error(
+                        faults.DIVERGED, f"only {lanes.sum()} threads of {agent} are here, not whole {effect.scope}s"
+                    )
             elif isinstance(effect, effects.Aligned):
                 for (index,) in agent.distinct(effect.index):
-                    require(
-                        index % effect.multiple == 0,
-                        faults.MISALIGNED,
-                        f"{effect.what} is {index}, not a multiple of {effect.multiple}",
-                    )
+                    if index % effect.multiple:
+                        raise error(faults.MISALIGNED, f"{effect.what} is {index}, not a multiple of {effect.multiple}")
             elif isinstance(effect, effects.Precondition) and not is_launch_constant(effect.condition):
-                require(agent.lanes(effect.condition)[agent.active].all(), faults.BROKEN_PRECONDITION, effect.text)
+                if not agent.lanes(effect.condition)[agent.active].all():
+                    raise error(faults.BROKEN_PRECONDITION, effect.text)
+            elif self.proxies and isinstance(effect, effects.SharedAccess) and effect.proxy == "async":
+                collective = any(isinstance(other, effects.Collective) for other in instruction.effects)
+                for thread in [agent.first_active] if collective else agent.each_active():
+                    self._start_async_access(agent, effect, thread)
+
+    def _start_async_access(self, agent: SimulatedThreads, effect: effects.SharedAccess, thread: int) -> None:
+        """A read misses unfenced writes. A write's bytes hold anything until it completes, and then those may land."""
+        assert self.proxies and agent.instruction
+        buffer = effect.view.buffer
+        if effect.mode == "read" and not self.proxies.has_unfenced:
+            return
+        for rank in agent.ranks(effect.multicast, thread):
+            index = agent.shared_matrix(effect.view, thread)[1] + rank * self.block_bytes // buffer.dtype.size
+            if writer := self.proxies.unfenced_writer(buffer, index):
+                self.launch.suspects[f"no proxy fence follows this write to `{buffer}`", writer] = None
+                self.launch.suspects["so this asynchronous access overtook it", agent.instruction.where] = None
+                if effect.mode == "read":
+                    self.proxies.lose_unfenced(buffer, index)
+                else:
+                    self._landing.append(self.proxies.delay_unfenced(buffer, index))
+            if effect.mode == "write":
+                self.proxies.poison(buffer, index)
 
     def _apply(self, agent: SimulatedThreads, effect: effects.Effect) -> Ready | None:
         """Carry out an effect, and give the condition to wait for if it blocks."""
         match effect:
-            case effects.Initializes():
-                for (stage,) in agent.distinct(effect.barrier.stage):
-                    self._barriers[self._address(effect.barrier, agent.rank, stage)] = PhaseBarrier(
-                        effect.barrier.barrier.count
-                    )
+            case effects.Collective() | effects.Aligned() | effects.SharedAccess() | effects.GlobalAccess():
+                pass
+            case effects.Waits():
+                awaited = [
+                    (self.barrier(effect.barrier, agent.rank, stage), parity)
+                    for stage, parity in agent.distinct(effect.barrier.stage, effect.parity)
+                ]
+                if len(awaited) == 1:
+                    ((barrier, parity),) = awaited
+                    return lambda: barrier.passes(parity)
+                return lambda: all(barrier.passes(parity) for barrier, parity in awaited)
             case effects.Arrives():
                 self._arrive(agent, effect)
             case effects.Delivers():
                 for thread in agent.each_active():
                     self._deliver(agent, effect, thread)
-            case effects.Waits():
-                awaited = [
-                    (self._barrier(effect.barrier, agent.rank, stage), parity)
-                    for stage, parity in agent.distinct(effect.barrier.stage, effect.parity)
-                ]
-                return lambda: all(barrier.passes(parity) for barrier, parity in awaited)
             case effects.Meets() if effect.scope != "warp":
                 meeting = self._meeting(agent, effect)
                 joined = meeting.arrive(int(np.count_nonzero(agent.active)))
@@ -131,44 +192,54 @@ class Cluster:
                 agent.queues.commit(effect.queue, agent.active)
             case effects.Drains():
                 agent.queues.drain(effect.queue, agent.active, effect.keep, effect.reads_only)
+            case effects.Initializes():
+                for (stage,) in agent.distinct(effect.barrier.stage):
+                    self._barriers[self._address(effect.barrier, agent.rank, stage)] = PhaseBarrier(
+                        effect.barrier.barrier.count
+                    )
+            case effects.Fences("proxy") if self.proxies:
+                self.proxies.fence()
+            case effects.AwaitsGrid() if self.unfinished:
+                self._in_flight.append(self.unfinished.clear)
+                return lambda: not self.unfinished
         return None
 
     def _address(self, ref: BarrierRef, rank: int, stage: int) -> tuple[int, int]:
-        require(
-            0 <= stage < ref.barrier.stages and 0 <= rank < self.kernel.cluster,
-            faults.OUT_OF_BOUNDS,
-            f"there is no `{ref.barrier}[{stage}]` in block {rank} of the cluster",
-        )
+        if not (0 <= stage < ref.barrier.stages and 0 <= rank < self.kernel.cluster):
+            raise error(faults.OUT_OF_BOUNDS, f"there is no `{ref.barrier}[{stage}]` in block {rank} of the cluster")
         return rank, ref.barrier.offset + 8 * stage
 
-    def _barrier(self, ref: BarrierRef, rank: int, stage: int) -> PhaseBarrier:
-        address = self._address(ref, rank, stage)
-        require(
-            address in self._barriers,
-            faults.BARRIER_MISUSE,
-            f"`{ref.barrier}[{stage}]` is used before it is initialized",
-        )
-        return self._barriers[address]
+    def barrier(self, ref: BarrierRef, rank: int, stage: int) -> PhaseBarrier:
+        found = self._barriers.get(self._address(ref, rank, stage))
+        if found is None:
+            raise error(faults.BARRIER_MISUSE, f"`{ref.barrier}[{stage}]` is used before it is initialized")
+        return found
 
     def _arrive(self, agent: SimulatedThreads, effect: effects.Arrives) -> None:
         ref = effect.barrier
         for thread in agent.each_active():
             rank = agent.rank if ref.peer is None else agent.of_thread(ref.peer, thread)
-            barrier = self._barrier(ref, rank, agent.of_thread(ref.stage, thread))
+            barrier = self.barrier(ref, rank, agent.of_thread(ref.stage, thread))
+            self.require_alive(rank, ref.barrier)
             barrier.add(effect.count, agent.of_thread(effect.bytes, thread))
-            require(
-                barrier.arrivals <= barrier.count,
-                faults.BARRIER_MISUSE,
-                f"`{ref.barrier}` got more than its {barrier.count} arrivals in one phase",
-            )
+            if barrier.arrivals > barrier.count:
+                raise error(
+                    faults.BARRIER_MISUSE, f"`{ref.barrier}` got more than its {barrier.count} arrivals in one phase"
+                )
 
     def _deliver(self, agent: SimulatedThreads, effect: effects.Delivers, thread: int) -> None:
         stage, transfer = agent.of_thread(effect.barrier.stage, thread), agent.transfers.pop(thread)
-        barriers = [self._barrier(effect.barrier, rank, stage) for rank in agent.ranks(effect.multicast, thread)]
+        barriers = {rank: self.barrier(effect.barrier, rank, stage) for rank in agent.ranks(effect.multicast, thread)}
+        landing, self._landing, instruction = self._landing, [], agent.instruction
 
         def complete() -> None:
             transfer()
-            for barrier in barriers:
+            for land in landing:
+                land()
+            for rank, barrier in barriers.items():
+                if self.timing.hostile and not self._running[rank] and instruction:
+                    message = f"this copy lands after block {rank} of the cluster has exited"
+                    raise error(faults.BLOCK_EXITED, message, where=instruction.where)
                 barrier.add(bytes=-effect.bytes)
 
         if self.timing.completes_now():
@@ -178,19 +249,17 @@ class Cluster:
 
     def _meeting(self, agent: SimulatedThreads, effect: effects.Meets) -> Rendezvous:
         scope, kernel = effect.scope, self.kernel
-        if isinstance(scope, NamedBarrier):
-            stage = agent.of_thread(effect.stage, agent.first_active)
-            require(0 <= stage < scope.stages, faults.OUT_OF_BOUNDS, f"there is no `{scope}[{stage}]`")
-            key, threads = (agent.rank, scope.first + stage), scope.threads
-        else:
-            key, threads = (
-                ((agent.rank, 0), kernel.threads) if scope == "block" else ((-1, -1), kernel.cluster * kernel.threads)
+        if not isinstance(scope, NamedBarrier):
+            key, blocks = ((agent.rank, 0), 1) if scope == "block" else ((-1, -1), kernel.cluster)
+            return self._rendezvous.setdefault(key, Rendezvous(blocks * kernel.threads))
+        stage = agent.of_thread(effect.stage, agent.first_active)
+        if not 0 <= stage < scope.stages:
+            raise error(faults.OUT_OF_BOUNDS, f"there is no `{scope}[{stage}]`")
+        meeting = self._rendezvous.setdefault((agent.rank, scope.first + stage), Rendezvous(scope.threads))
+        if meeting.threads != scope.threads and meeting.arrived:
+            raise error(
+                faults.BARRIER_MISUSE,
+                f"hardware barrier {scope.first + stage} is gathering {meeting.threads} threads and {scope.threads} at once",
             )
-        meeting = self._rendezvous.setdefault(key, Rendezvous(threads))
-        require(
-            meeting.threads == threads or not meeting.arrived,
-            faults.BARRIER_MISUSE,
-            f"hardware barrier {key[1]} is gathering {meeting.threads} threads and {threads} at once",
-        )
-        meeting.threads = threads
+        meeting.threads = scope.threads
         return meeting

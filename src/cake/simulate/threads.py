@@ -9,14 +9,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cake.instructions.access import moved_layout
-from cake.ir.diagnostics import require
+from cake.ir.diagnostics import error, require
+from cake.ir.effects import Effect, Meets, Waits
 from cake.ir.expr import Expr, Value
 from cake.ir.layout import Layout
 from cake.ir.program import Instruction
 from cake.ir.resources import Buffer, Tensor, View, Window
 from cake.machine.faults import OUT_OF_BOUNDS
 from cake.machine.threads import Threads
+from cake.simulate.formulas import compile_formula
 from cake.simulate.queues import Queues, Work
+from cake.simulate.shown import Shown, assemble
 
 if TYPE_CHECKING:
     from cake.simulate.cluster import Cluster
@@ -48,19 +51,65 @@ class SimulatedThreads(Threads):
         self.cluster, self.queues = cluster, Queues(self.count)
         self.instruction: Instruction | None = None
         self.transfers: dict[int, Callable[[], None]] = {}
+        self.exited = False
+        self.blocked_by: Effect | None = None
+        self.on_time_out: Callable[[], None] | None = None
+        """Set by an instruction whose wait gives up once nothing else can move."""
+        self._formulas = cluster.launch.formulas
+
+    def value(self, expr: Expr, layout: Layout | None = None) -> Any:
+        known = self._formulas.get((id(expr), id(layout)))
+        if known is None:
+            # The entry keeps both objects alive, so their ids are not reused.
+            known = self._formulas[id(expr), id(layout)] = compile_formula(expr, layout), (expr, layout)
+        return known[0](self)
+
+    @property
+    def awaited(self) -> str:
+        """What these threads are blocked on, in words."""
+        match effect := self.blocked_by:
+            case Waits():
+                stage, parity = min(self.distinct(effect.barrier.stage, effect.parity))
+                state = self.cluster.barrier(effect.barrier, self.rank, stage)
+                owed = f", {abs(state.bytes)} bytes {'short' if state.bytes > 0 else 'over'}" * bool(state.bytes)
+                return (
+                    f"`{effect.barrier.barrier}[{stage}]` with parity {parity % 2} "
+                    f"(phase {state.phase} has {state.arrivals} of {state.count} arrivals{owed})"
+                )
+            case Meets(str(scope)):
+                return f"the rest of the {scope}"
+            case Meets():
+                return f"`{effect.scope}[{self.of_thread(effect.stage, self.first_active)}]`"
+        return "the previous grid"
+
+    def time_out(self) -> bool:
+        if self.on_time_out:
+            self.on_time_out()
+        return self.on_time_out is not None
+
+    def show(self, label: str, value: Value) -> None:
+        assert self.instruction
+        whole = assemble(
+            value, 32 * self.role.warps, self.role_threads[self.active], self.spread_out(value)[self.active]
+        )
+        self.cluster.launch.show(Shown(label, self.instruction.where, self.block, self.role.name, self.copy, whole))
 
     def tensor(self, tensor: Tensor, row_bytes: int = 1) -> np.ndarray:
         """A tensor's memory. With `row_bytes`, as a unit that clips rows in such pieces sees it."""
+        if tensor.name in self.cluster.unfinished and self.instruction:
+            self.cluster.launch.suspects[f"this uses `{tensor}` before the grid wait", self.instruction.where] = None
+            return self.cluster.unfinished[tensor.name]
         return self.cluster.launch.memory(tensor, row_bytes)
 
     def wrote(self, tensor: Tensor, index: Any, instruction: Instruction | None) -> None:
-        self.cluster.launch.wrote(tensor, index, instruction)
+        self.cluster.launch.wrote(tensor, index, instruction, self)
 
     def ranks(self, multicast: Expr | None, thread: int) -> list[int]:
         if multicast is None:
             return [self.rank]
         mask, size = self.of_thread(multicast, thread), self.kernel.cluster
-        require(0 < mask < 1 << size, OUT_OF_BOUNDS, f"the multicast mask {mask:#b} does not fit a cluster of {size}")
+        if not 0 < mask < 1 << size:
+            raise error(OUT_OF_BOUNDS, f"the multicast mask {mask:#b} does not fit a cluster of {size}")
         return [rank for rank in range(size) if mask >> rank & 1]
 
     def _shared(self, view: View) -> np.ndarray:
@@ -103,19 +152,21 @@ class SimulatedThreads(Threads):
                 OUT_OF_BOUNDS,
                 f"`{view}` names a block outside the cluster",
             )
-        return (
-            self._shared(view),
-            index + self._block_start(view, rank),
-            np.broadcast_to(taking_part[:, None], index.shape),
-        )
+            for peer in np.unique(rank[self.active]).tolist():
+                self.cluster.require_alive(peer, view.buffer)
+        index = index + self._block_start(view, rank)
+        if writes and self.cluster.proxies and self.instruction:
+            self.cluster.proxies.before_ordinary_write(view.buffer, index[taking_part], self.instruction.where)
+        return self._shared(view), index, np.broadcast_to(taking_part[:, None], index.shape)
 
     def load_shared(self, view: View, layout: Layout) -> np.ndarray:
         memory, index, _ = self.shared_elements(view, layout, writes=False)
-        return memory[index].astype(view.dtype.compute)
+        return memory.take(index).astype(view.dtype.compute)
 
     def store_shared(self, view: View, layout: Layout, data: Any) -> None:
         memory, index, chosen = self.shared_elements(view, layout, writes=True)
-        memory[index[chosen]] = np.broadcast_to(data, index.shape)[chosen].astype(memory.dtype)
+        rows = chosen[:, 0]
+        memory[index[rows]] = np.broadcast_to(data, index.shape)[rows].astype(memory.dtype)
 
     def global_elements(
         self, window: Window, data: Value, mask: Expr, *, writes: bool

@@ -3,30 +3,54 @@
 from __future__ import annotations
 
 import random
-from typing import Literal
+from collections.abc import Sequence
+from typing import Literal, TypeVar
+
+from cake.machine.threads import Threads
 
 TimingChoice = Literal["early", "late"] | int
+T = TypeVar("T")
+Agent = TypeVar("Agent", bound=Threads)
+
+# The lengths have no common factor, so consecutive seeds go through every combination.
+_EAGERNESS = (0.0, 1.0, 0.15)
+_STARVED = ("last role", "first role", "any warp", "a block")
+_RESHUFFLING = (0.0, 0.0, 0.0, 0.03, 0.3)
 
 
 class Timing:
-    """`early` completes work as it is issued, and `late` only when something waits for it. A seed mixes the two, and
-    runs each warp by itself in a random order."""
+    """`early` completes work as it is issued, and `late` only when something waits for it.
+
+    A seed is hostile: each warp runs by itself, and only while no warp ahead of it in a ranking can.
+    """
 
     def __init__(self, choice: TimingChoice) -> None:
-        if choice not in ("early", "late") and not isinstance(choice, int):
+        if choice not in ("early", "late") and (not isinstance(choice, int) or isinstance(choice, bool)):
             raise ValueError(f'the timing is "early", "late" or an integer seed, not {choice!r}')
-        self._early = choice == "early"
-        self._random = random.Random(choice) if isinstance(choice, int) else None
-
-    @property
-    def interleaves(self) -> bool:
-        return self._random is not None
+        self.hostile = isinstance(choice, int)
+        seed = choice if isinstance(choice, int) else int(choice == "early")
+        self._random = random.Random(seed)
+        self._eagerness, self._starved, self._reshuffling = (
+            options[seed % len(options)] for options in (_EAGERNESS, _STARVED, _RESHUFFLING)
+        )
 
     def completes_now(self) -> bool:
-        return self._random.random() < 0.2 if self._random else self._early
+        return self._random.random() < self._eagerness
 
-    def preempts(self) -> bool:
-        return self._random is not None and self._random.random() < 0.3
+    def reshuffles(self) -> bool:
+        return self.hostile and self._random.random() < self._reshuffling
 
     def pick(self, count: int) -> int:
-        return self._random.randrange(count) if self._random else 0
+        return self._random.randrange(count) if self.hostile else 0
+
+    def shuffled(self, items: Sequence[T]) -> list[T]:
+        return self._random.sample(items, len(items)) if self.hostile else list(items)
+
+    def ranked(self, agents: Sequence[Agent]) -> list[Agent]:
+        """The starved come last."""
+        order = self.shuffled(agents)
+        if self.hostile and self._starved == "a block":
+            order.sort(key=lambda agent, victim=order[0].rank: agent.rank == victim)  # type: ignore[misc]
+        elif self.hostile and self._starved != "any warp":
+            order.sort(key=lambda agent: (agent.role.first, agent.copy), reverse=self._starved == "first role")
+        return order

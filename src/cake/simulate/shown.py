@@ -1,0 +1,53 @@
+"""Registers put back together as the matrix or the numbers that they stand for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from cake.ir.diagnostics import Location
+from cake.ir.expr import Value
+
+
+@dataclass(frozen=True)
+class Shown:
+    """What one copy of a role held when it reached a `cake.show`."""
+
+    label: str
+    where: Location
+    block: tuple[int, int, int]
+    role: str
+    copy: int
+    value: np.ma.MaskedArray
+    """A tile as a matrix, and anything else with a first axis of threads. What absent threads hold is masked."""
+
+    def __str__(self) -> str:
+        present = self.value.compressed()
+        agree = self.value.ndim == 1 and len(np.unique(present)) == 1
+        body = f" {present[0]!s}" if agree else f"\n{self.value if np.ma.is_masked(self.value) else self.value.data}"
+        return f"{self.where}: block {self.block} {self.role}[{self.copy}]: {self.label} ={body}"
+
+
+def is_matrix(value: Value) -> bool:
+    return bool(value.layout and value.layout.kind != "private" and not value.layout.is_partial)
+
+
+def assemble(value: Value, role_threads: int, threads: np.ndarray, registers: np.ndarray) -> np.ma.MaskedArray:
+    """From the [threads, slots] of some of a role's threads. A layout narrower than the role gives several matrices."""
+    layout = value.layout
+    if not layout or not is_matrix(value):
+        whole = np.ma.masked_all((role_threads, value.slots), registers.dtype)
+        whole[threads] = registers
+        return whole if layout else whole[:, 0]
+    whole = np.ma.masked_all((role_threads // layout.threads, *layout.shape), registers.dtype)
+    places = layout.positions[threads % layout.threads]
+    whole[threads[:, None] // layout.threads, places[..., 0], places[..., 1]] = registers
+    return whole[0] if len(whole) == 1 else whole
+
+
+def element_name(value: Value, thread: int, slot: int) -> str:
+    """Which element one of a role's threads holds in a slot."""
+    if value.layout and is_matrix(value):
+        return f"element {value.layout.positions[thread % value.layout.threads, slot].tolist()}"
+    return f"register {slot} of thread {thread}" if value.layout else f"thread {thread}"
