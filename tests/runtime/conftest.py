@@ -1,0 +1,172 @@
+import ctypes
+import struct
+from ctypes import CFUNCTYPE, c_int, c_uint64
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from cake.loading import run_file
+from cake.runtime import device, driver
+
+CONTEXT = 0xC000
+
+
+@pytest.fixture
+def toys():
+    """Loaded afresh, so that no test sees another's plans."""
+    return run_file(Path(__file__).with_name("toys.py"))
+
+
+def put(address, form, *values):
+    data = struct.pack(form, *values)
+    ctypes.memmove(address, data, len(data))
+
+
+def get(address, form):
+    return struct.unpack(form, ctypes.string_at(address, struct.calcsize(form)))
+
+
+class FakeDriver:
+    """Stands in for libcuda behind real C function pointers. Its memory is the host's, and it records launches.
+
+    It decodes structures by the offsets in cuda.h, not by the runtime's own declarations.
+    """
+
+    def __init__(self):
+        self.version, self.capability, self.launch_status = 13000, (9, 0), 0
+        self.contexts, self.memory, self.names, self.launches, self.encoded = [], {}, [], [], []
+        self.parameter_count = {}
+        self.on_launch = lambda launch: None
+
+    def library(self):
+        functions = {}
+        for name in (*driver._SIGNATURES, "cuLaunchKernelEx", "cuCtxGetCurrent"):
+            declared = driver._SIGNATURES.get(name, [c_uint64] * (4 if "Launch" in name else 1))
+            kinds = [kind if kind in (c_int, ctypes.c_uint, ctypes.c_ubyte) else ctypes.c_void_p for kind in declared]
+            body = getattr(self, name, lambda *_: None)
+            functions[name] = CFUNCTYPE(c_int, *kinds)(lambda *arguments, body=body: body(*arguments) or 0)
+        return SimpleNamespace(**functions)
+
+    def cuDriverGetVersion(self, result):
+        put(result, "i", self.version)
+
+    def cuDeviceGetCount(self, result):
+        put(result, "i", 1)
+
+    def cuDeviceGetName(self, result, size, index):
+        put(result, "9s", b"Fake GPU")
+
+    def cuDeviceGetAttribute(self, result, attribute, index):
+        put(result, "i", {16: 132, 38: 1 << 20, 75: self.capability[0], 76: self.capability[1]}[attribute])
+
+    def cuDevicePrimaryCtxRetain(self, result, index):
+        put(result, "Q", CONTEXT)
+
+    def cuCtxPushCurrent_v2(self, context):
+        self.contexts.append(context)
+
+    def cuCtxPopCurrent_v2(self, result):
+        self.contexts.pop()
+
+    def cuCtxGetCurrent(self, result):
+        put(result, "Q", self.contexts[-1] if self.contexts else 0)
+
+    def cuModuleLoadData(self, result, image):
+        put(result, "Q", 1)
+        return ctypes.string_at(image, 4) != b"\x7fELF"
+
+    def cuModuleGetFunction(self, result, module, name):
+        self.names.append(ctypes.string_at(name).decode())
+        put(result, "Q", len(self.names))
+
+    def cuModuleGetGlobal_v2(self, result, size, module, name):
+        self.cuMemAllocAsync(result, 256, None)
+
+    def cuMemAllocAsync(self, result, size, stream):
+        room = ctypes.create_string_buffer(size + 256)
+        address = ctypes.addressof(room) + -ctypes.addressof(room) % 256
+        self.memory[address] = room
+        put(result, "Q", address)
+
+    def cuMemFreeAsync(self, address, stream):
+        self.memory.pop(address, None)
+
+    def cuMemsetD8Async(self, address, byte, size, stream):
+        ctypes.memset(address, byte, size)
+
+    def cuMemcpyHtoD_v2(self, target, source, size, stream=None):
+        ctypes.memmove(target, source, size)
+
+    cuMemcpyDtoH_v2 = cuMemcpyDtoDAsync_v2 = cuMemcpyHtoD_v2
+
+    def cuEventElapsedTime(self, result, start, end):
+        put(result, "f", 0.25)
+
+    def cuTensorMapEncodeTiled(self, result, kind, rank, address, shape, strides, box, steps, interleave, swizzle, *_):
+        shape, strides, box = get(shape, f"{rank}Q"), get(strides, f"{rank - 1}Q"), get(box, f"{rank}I")
+        self.encoded.append(
+            {"kind": kind, "address": address, "shape": shape, "strides": strides, "box": box, "swizzle": swizzle}
+        )
+        put(result, "Q", address)
+        return bool(result % 64 or address % 16 or 0 in shape or any(stride % 16 for stride in strides))
+
+    def cuLaunchKernelEx(self, config, function, parameters, extra):
+        *sizes, shared, stream, attributes, count = get(config, "7IQQI")
+        name = self.names[function - 1]
+        words = [get(at, "Q")[0] for at in get(parameters, f"{self.parameter_count.get(name, 0)}Q")]
+        launch = SimpleNamespace(
+            name=name,
+            grid=tuple(sizes[:3]),
+            block=tuple(sizes[3:]),
+            shared=shared,
+            stream=stream,
+            words=words,
+            attributes=[get(attributes + 72 * at, "i4xi") for at in range(count)],
+            context=self.contexts[-1],
+        )
+        self.launches.append(launch)
+        self.on_launch(launch)
+        return self.launch_status
+
+
+def forget_devices():
+    for remembered in (driver.library, device.device_at, device.why_no_gpu, device._announce_simulator):
+        remembered.cache_clear()
+
+
+@pytest.fixture
+def use_driver(monkeypatch):
+    """Puts a function's result, or its exception, in the place of libcuda."""
+    real = ctypes.CDLL
+
+    def use(load):
+        monkeypatch.setattr(
+            ctypes,
+            "CDLL",
+            lambda name, *rest, **options: load() if name == "libcuda.so.1" else real(name, *rest, **options),
+        )
+        forget_devices()
+
+    yield use
+    forget_devices()
+
+
+@pytest.fixture
+def fake(use_driver, monkeypatch):
+    from cake.runtime import executable, memory
+
+    stand_in, compile_program = FakeDriver(), executable.compile_program
+
+    def compile_and_note(program, **options):
+        compiled = compile_program(program, **options)
+        stand_in.parameter_count |= {entry.name: len(entry.parameters) for entry in compiled.lowered.entries}
+        stand_in.entries = {entry.name: entry for entry in compiled.lowered.entries}
+        return compiled
+
+    use_driver(stand_in.library)
+    monkeypatch.setenv("CAKE_DEVICE", "cuda")
+    monkeypatch.setattr(executable, "compile_program", compile_and_note)
+    # An array that outlives the test must not hand its address to a real driver.
+    monkeypatch.setattr(memory, "release", lambda device, address: stand_in.memory.pop(address, None))
+    return stand_in

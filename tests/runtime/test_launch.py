@@ -1,0 +1,234 @@
+"""What reaches the driver, seen through a fake one."""
+
+import ctypes
+import struct
+import threading
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from cake.codegen.abi import TensorMap
+from cake.runtime import arrays, plan, timing
+from cake.runtime.driver import DeviceError
+from cake.runtime.memory import DeviceArray
+
+BF16 = ml_dtypes.bfloat16
+
+
+def passed(fake, launch):
+    """The first eight bytes of each parameter by name; the fake starts a tensor map with its address."""
+    parameters = fake.entries[launch.name].parameters
+    names = [(item.tensor if isinstance(item, TensorMap) else item).name for item in parameters]
+    return dict(zip(names, launch.words, strict=True))
+
+
+def floats(address, count):
+    return np.ctypeslib.as_array((ctypes.c_float * count).from_address(address))
+
+
+def as_float(word):
+    return struct.unpack("f4x", struct.pack("Q", word))[0]
+
+
+def empty(*shape, dtype=np.float32):
+    return DeviceArray.empty(shape, dtype)
+
+
+def test_a_launch_carries_its_grid_addresses_and_scalars(fake, toys):
+    x, out = empty(1000), empty(1000)
+    toys.axpy(x, None, out, 1.5, warps=8)
+    (launch,) = fake.launches
+    assert (launch.grid, launch.block, launch.attributes) == ((4, 1, 1), (256, 1, 1), [])
+    given = passed(fake, launch)
+    assert (given["x"], given["out"], given["N"], as_float(given["alpha"])) == (x.address, out.address, 1000, 1.5)
+    assert launch.context and not fake.contexts
+
+
+def test_later_calls_reuse_the_plan_with_their_own_values(fake, toys):
+    for alpha in (1.0, 2.0, 1.0):
+        x, out = empty(100), empty(100)
+        toys.axpy(x, None, out, alpha)
+        given = passed(fake, fake.launches[-1])
+        assert (given["x"], given["out"], as_float(given["alpha"])) == (x.address, out.address, alpha)
+    assert len(toys.axpy._runners) == len(fake.names) == 1
+
+
+def test_a_scalar_that_sizes_the_grid_gets_a_plan_for_each_value(fake, toys):
+    out = empty(9, dtype=np.int64)
+    for count in (3, 0, 7, 3):
+        toys.fill(out, count, -(2**40))
+    assert [launch.grid[0] for launch in fake.launches] == [3, 7, 3]
+    assert passed(fake, fake.launches[-1])["value"] == 2**64 - 2**40
+    with pytest.raises(ValueError, match="does not fit in i64"):
+        toys.fill(out, 3, 2**63)
+
+
+def test_a_program_shares_scratch_and_frees_it(fake, toys):
+    x, total = empty(300), empty(300)
+    toys.add_scaled(x, total, 2.0)
+    first, second = fake.launches
+    assert passed(fake, first)["scaled0"] == passed(fake, second)["scaled0"] not in (0, x.address, total.address)
+    assert (first.attributes, second.attributes) == ([], [(6, 1)])
+    assert set(fake.memory) == {x.address, total.address}
+
+
+def test_numpy_arrays_go_to_the_gpu_and_outputs_come_back(fake, toys):
+    def compute(launch):
+        given = passed(fake, launch)
+        floats(given["out"], 5)[:] = floats(given["x"], 5) * 3
+        floats(given["x"], 5)[:] = -1
+
+    fake.on_launch = compute
+    x, out = np.arange(5, dtype=np.float32), np.zeros(5, np.float32)
+    toys.axpy(x, None, out, 3.0)
+    assert (x.tolist(), out.tolist()) == ([0, 1, 2, 3, 4], [0, 3, 6, 9, 12])
+    assert not fake.memory
+
+
+def test_tensor_maps_list_axes_innermost_first_and_are_kept_by_address(fake, toys):
+    wide, outs = empty(40, 128, dtype=BF16), [empty(40, 50 + 6, dtype=BF16)[:, :50] for _ in range(2)]
+    for out in outs * 3:
+        toys.copy_rows(wide[:, 8:58], out)
+        assert passed(fake, fake.launches[-1])["out"] == out.address
+    assert len(fake.encoded) == 3
+    assert fake.encoded[0] == {
+        "kind": 9,
+        "address": wide.address + 16,
+        "shape": (50, 40),
+        "strides": (256,),
+        "box": (64, 32),
+        "swizzle": 3,
+    }
+
+
+def test_the_tensor_maps_kept_are_bounded(fake, toys, monkeypatch):
+    monkeypatch.setattr(plan, "MAPS_KEPT", 4)
+    x, out = empty(20, 64, dtype=BF16), empty(2, 64, dtype=BF16)
+    for row in [*range(10)] * 2:
+        toys.copy_rows(x[row : row + 2], out)
+        assert passed(fake, fake.launches[-1])["x"] == x.address + 128 * row
+    assert len(fake.encoded) == 21
+
+
+@pytest.mark.parametrize("rows", [0, 1])
+def test_no_row_or_one_row_needs_no_aligned_stride(fake, toys, rows):
+    toys.copy_rows(empty(rows, 5, dtype=BF16), empty(rows, 5, dtype=BF16))
+    assert len(fake.launches) == 1
+
+
+def test_a_misaligned_address_is_refused_and_leaves_the_plan_sound(fake, toys):
+    x, out = empty(8, 128, dtype=BF16), empty(8, 64, dtype=BF16)
+    toys.copy_rows(x[:, :64], out)
+    with pytest.raises(ValueError, match="`x` must start at a multiple of 16 bytes"):
+        toys.copy_rows(x[:, 1:65], out)
+    toys.copy_rows(x[:, :64], out)
+    assert [passed(fake, launch)["x"] for launch in fake.launches] == [x.address] * 2
+
+
+def test_threads_never_launch_with_each_others_arguments(fake, toys):
+    pairs = [(empty(64), empty(64)) for _ in range(4)]
+    toys.axpy(pairs[0][0], None, pairs[0][1], 1.0)
+    fake.contexts.append(fake.launches[0].context)
+    threads = [
+        threading.Thread(target=lambda x=x, out=out: [toys.axpy(x, None, out, 1.0) for _ in range(200)])
+        for x, out in pairs
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    seen = [(given["x"], given["out"]) for given in (passed(fake, launch) for launch in fake.launches[1:])]
+    assert [seen.count((x.address, out.address)) for x, out in pairs] == [200] * 4
+
+
+def test_a_failed_launch_raises(fake, toys):
+    fake.launch_status = 701
+    with pytest.raises(DeviceError, match="launching `cake_axpy` failed"):
+        toys.axpy(empty(4), None, empty(4), 1.0)
+
+
+def test_another_card_is_named(fake, toys):
+    fake.capability = (7, 5)
+    with pytest.raises(DeviceError, match=r"written for sm_90a.*Fake GPU \(sm_75\).*CAKE_DEVICE=sim"):
+        toys.axpy(empty(4), None, empty(4), 1.0)
+
+
+def test_an_old_driver_is_named(fake, toys):
+    fake.version = 12080
+    with pytest.raises(DeviceError, match=r"supports CUDA 12.*driver 580"):
+        toys.axpy(empty(4), None, empty(4), 1.0)
+
+
+def test_without_a_driver_the_simulator_runs_and_says_so_once(use_driver, toys, monkeypatch, caplog):
+    def missing():
+        raise OSError
+
+    use_driver(missing)
+    x, out = np.ones(4, np.float32), np.zeros(4, np.float32)
+    with pytest.raises(DeviceError, match="CAKE_DEVICE is cuda, but no NVIDIA driver"):
+        monkeypatch.setenv("CAKE_DEVICE", "cuda")
+        toys.axpy(x, None, out, 2.0)
+    monkeypatch.delenv("CAKE_DEVICE")
+    for _ in range(2):
+        toys.axpy(x, None, out, 2.0)
+    assert out.tolist() == [2] * 4
+    assert caplog.text.count("CPU simulator") == 1
+
+
+@pytest.mark.parametrize("index", [1, (slice(None), 2), (..., slice(1, None, 2)), (None, slice(1, 3), -1), slice(2, 2)])
+def test_views_of_a_device_array_match_numpy(fake, index):
+    host = np.arange(60, dtype=np.float32).reshape(3, 4, 5)
+    np.testing.assert_array_equal(DeviceArray.of(host)[index].numpy(), host[index], strict=True)
+    np.testing.assert_array_equal(arrays.contiguous(DeviceArray.of(host).T[index]).numpy(), host.T[index], strict=True)
+
+
+def test_resident_arrays_return_as_the_callers_kind(fake):
+    torch = pytest.importorskip("torch")
+    x = torch.arange(15).reshape(3, 5).bfloat16()
+    kept = arrays.aligned(arrays.resident(x))
+    assert isinstance(kept, DeviceArray) and arrays.strides(kept) == (8, 1)
+    assert torch.equal(arrays.convert(kept, x), x)
+    assert torch.equal(arrays.convert(arrays.zeros(kept, (2,)), x), torch.zeros(2).bfloat16())
+
+
+def test_timing_flushes_before_every_call_and_takes_turns(fake, monkeypatch):
+    monkeypatch.setattr(timing, "_benches", {})
+    order = []
+    fake.on_launch = lambda launch: order.append("flush")
+    timings = timing.measure(
+        {name: lambda name=name: order.append(name) for name in "ab"}, repeats=2, warmup=1, method="events"
+    )
+    assert order == ["a", "b", *["flush", "a", "flush", "b"] * 4]
+    assert (timings["b"].gpu_us, timings["b"].method, timings["b"].card) == (250, "events", "Fake GPU")
+
+
+def test_gpu_time_leaves_out_gaps_and_counts_overlap_once():
+    mark = timing._MARK
+    trace = [
+        (0, 9, "flush"),
+        (9, 10, mark),
+        (11, 15, "a"),
+        (13, 20, "b"),
+        (30, 31, "c"),
+        (32, 33, mark),
+        (40, 50, "flush"),
+    ]
+    assert [timing.busy_time(call) for call in timing.between_marks(trace)] == [10]
+
+
+def test_tuning_keeps_the_fastest_and_remembers_it_on_disk(fake, toys, monkeypatch):
+    from cake.runtime import tuning
+
+    def by_block_size(calls, **_):
+        sizes = {key: (call(), fake.launches[-1].block[0])[1] for key, call in calls.items()}
+        return {key: timing.Timing(1000 / size, 0, 0, "events", "") for key, size in sizes.items()}
+
+    monkeypatch.setattr(tuning, "measure", by_block_size)
+    x, out = empty(777), empty(777)
+    toys.axpy.tuned()(x, None, out, 1.0)
+    assert fake.launches[-1].block[0] == 256
+    assert [passed(fake, launch)["out"] for launch in fake.launches].count(out.address) == 1
+    fake.launches.clear()
+    toys.axpy.tuned()(x, None, out, 1.0)
+    assert [launch.block[0] for launch in fake.launches] == [256]
