@@ -39,7 +39,9 @@ class Schedule(Definition):
             runner = self._runners.get(tuple(key))
         except TypeError:
             runner = self._runners.get(_hashable(key))
-        runner = runner or self._first_call(arguments, parameters)
+        if not runner:
+            runner = self._first_call(arguments, parameters)
+            values = fingerprint(arguments)[1]  # The first call may have met a new class of array.
         if runner:
             runner(values)
         recording = RECORDING.get()

@@ -1,6 +1,7 @@
 """k-means assign for Hopper: the nearest centroid is the one with the greatest `x . c - |c|^2 / 2`."""
 
 import math
+from typing import Any
 
 import cake
 from cake import Out, Strided, Tensor, bf16, f16, f32, i32, tune
@@ -37,87 +38,93 @@ def assign_biased(
     bias: Tensor[f32, B, PADDED],
     labels: Out[i32, B, N],
     *,
-    teams: int = tune(2, 3),
-    strips: int = tune(2, 1),
-    width: int = tune(128, 64, 256),
-    stages: int = tune(4, 3, 2),
-    overlap: bool = tune(True, False),
-    take_turns: bool = tune(False, True),
-    preload: bool = tune(False, True),
-    chains: int = tune(1, 2),
-    blocks: int = tune(1, 2),
+    teams: int = 2,
+    width: int = 128,
+    stages: int = 4,
+    chains: int = 1,
+    blocks: int = 1,
 ) -> None:
-    """Each team of four warps keeps `strips` x 64 points, and `width` centroids at a time stream past them."""
+    """Each team of four warps takes 128 points, or 64, and `width` centroids at a time stream past them."""
     (batches, n, d), k = x.shape, centroids.shape[1]
     cake.require(bias.shape[1] == cake.cdiv(k, width) * width, "`bias` must be padded to a multiple of `width`")
-    points = 64 * strips * teams
-    resident = strips * cake.cdiv(d, 64) <= 4  # the points fit in registers; otherwise they stream as well
-    depth = cake.cdiv(d, 64) * 64 if resident else 64
+    resident = d <= 256  # Such points stay in registers; longer ones stream past with the centroids, 64 columns a slot.
+    strips, depth = 1 if 128 < d <= 256 else 2, cake.cdiv(d, 64) * 64 if resident else 64
+    points, used = 64 * strips * teams, min(depth, cake.cdiv(d, 16) * 16)
     rank = cake.cluster(blocks)
     loader = cake.role("loader", warps=4, registers=24)
-    search = cake.role("search", warps=4, copies=teams, registers=min(240, (504 - 24) // teams // 8 * 8))
+    search = cake.role("search", warps=4, copies=teams, registers=min(240, 480 // teams))
     x_ring = cake.pipeline("points", 1 if resident else stages, producer=loader, consumer=search)
-    ring = cake.pipeline("centroids", stages, producer=loader, consumer=search, multicast=True)
-    x_tile = x_ring.buffer(x.dtype, (points, depth), swizzle=128)
-    c_tile, c_bias = ring.buffer(x.dtype, (width, depth), swizzle=128), ring.buffer(f32, width)
-    turn = cake.named_barrier("turn", 256, stages=teams)
+    c_ring = cake.pipeline("centroids", min(stages, 512 // depth), producer=loader, consumer=search, multicast=True)
+    bias_ring = cake.pipeline("biases", 4, producer=loader, consumer=search)
+    x_tile, c_tile = (
+        x_ring.buffer(x.dtype, (points, depth), swizzle=128),
+        c_ring.buffer(x.dtype, (width, depth), swizzle=128),
+    )
+    c_bias = bias_ring.buffer(f32, width)
     per_batch = cake.cdiv(n, points * blocks)
     tiles, groups = cake.persistent(batches * per_batch), cake.range(0, k, width)
+    chunks = [0] if resident else cake.range(0, d, depth)
+
+    def corner(tile: Any) -> tuple[Any, Any]:
+        return tile // per_batch, (tile % per_batch * blocks + rank) * points
+
+    def fetch(ring: Any, view: cake.View, tensor: Tensor, at: Any) -> None:
+        slot = ring.acquire()
+        view[slot].tma_load(tensor, at, done=slot.full)
+        ring.commit(slot)
 
     with loader, cake.leader():
         cake.grid_wait()
         for tile in tiles:
-            batch, first = tile // per_batch, (tile % per_batch * blocks + rank) * points
-            held = x_ring.acquire()
-            x_tile[held].tma_load(x, (batch, first, 0), done=held.full, evict="first")
-            x_ring.commit(held)
+            batch, first = corner(tile)
+            if resident:
+                fetch(x_ring, x_tile, x, (batch, first, 0))
             for base in groups:
-                slot, share = ring.acquire(), width // blocks
-                c_tile[slot].rows(rank * share, share).tma_load(
-                    centroids, (batch, base + rank * share, 0), done=slot.full, multicast=True
-                )
-                c_bias[slot].tma_load(bias, (batch, base), done=slot.full)
-                ring.commit(slot)
+                fetch(bias_ring, c_bias, bias, (batch, base))
+                for start in chunks:
+                    if not resident:
+                        fetch(x_ring, x_tile, x, (batch, first, start))
+                    slot, share = c_ring.acquire(), width // blocks
+                    mine = c_tile[slot].rows(rank * share, share)
+                    mine.tma_load(centroids, (batch, base + rank * share, start), done=slot.full, multicast=True)
+                    c_ring.commit(slot)
 
     with search as me:
-        layout = cake.fragment(64, width)
-        if take_turns:
-            with cake.when(me == teams - 1):
-                turn[0].arrive()
+        layout, rows = cake.fragment(64, width), [64 * (strips * me + strip) for strip in range(strips)]
         for tile in tiles:
-            batch, first = tile // per_batch, (tile % per_batch * blocks + rank) * points
-            rows = [64 * (strips * me + strip) for strip in range(strips)]
-            held = x_ring.wait()
-            operands = [x_tile[held].rows(row, 64).cols(0, cake.cdiv(d, 16) * 16).ldmatrix() for row in rows]
-            x_ring.release(held)
             nearest = [cake.RunningArgmax(layout) for _ in rows]
+            if resident:
+                held = x_ring.wait()
+                operands = [x_tile[held].rows(row, 64).cols(0, used).ldmatrix() for row in rows]
+                x_ring.release(held)
             for base in groups:
-                slot = ring.wait()
-                right = c_tile[slot].cols(0, cake.cdiv(d, 16) * 16).T
-                for together in [range(strips)] if overlap else [[strip] for strip in range(strips)]:
-                    scores = [
-                        c_bias[slot].load(layout.per_col).broadcast_to(layout) if preload else cake.empty(f32, layout)
-                        for _ in together
-                    ]
-                    if take_turns:
-                        turn[me].sync()
-                    for strip, score in zip(together, scores):
-                        cake.wgmma(score, operands[strip], right, accumulate=preload)
-                    if take_turns:
-                        turn[(me + 1) % teams].arrive()
-                    if not preload:
-                        offsets = c_bias[slot].load(layout.per_col)
-                    for strip, score in zip(together, scores):
-                        cake.wgmma_wait(together[-1] - strip)
-                        if strip == strips - 1:
-                            ring.release(slot)
-                        nearest[strip].update(score if preload else score + offsets, base, chains=chains)
-                        cake.pin(*nearest[strip].state)
-            for row, found in zip(rows, nearest):
+                biases = c_bias[bias_ring.wait()]
+                if resident:
+                    slot = c_ring.wait()
+                    for operand, found in zip(operands, nearest, strict=True):
+                        scores = biases.load(layout.per_col).broadcast_to(layout)
+                        if found is nearest[-1]:
+                            bias_ring.release()
+                        cake.wgmma(scores, operand, c_tile[slot].cols(0, used).T)
+                        cake.wgmma_wait(0)
+                        if found is nearest[-1]:
+                            c_ring.release(slot)
+                        found.update(scores, base, chains=chains)
+                else:
+                    sums = [biases.load(layout.per_col).broadcast_to(layout) for _ in rows]
+                    bias_ring.release()
+                    for _ in chunks:
+                        held, slot = x_ring.wait(), c_ring.wait()
+                        for row, scores in zip(rows, sums, strict=True):
+                            cake.wgmma(scores, x_tile[held].rows(row, 64), c_tile[slot].T)
+                        cake.wgmma_wait(0)
+                        x_ring.release(held)
+                        c_ring.release(slot)
+                    for scores, found in zip(sums, nearest, strict=True):
+                        found.update(scores, base, chains=chains)
+            batch, first = corner(tile)
+            for row, found in zip(rows, nearest, strict=True):
                 labels.store(found.result()[1], at=(batch, first + row))
-        if take_turns:
-            with cake.when(me == 0):
-                turn[0].sync()
 
 
 @cake.program(target="sm_90a", name="kmeans-assign", static=[D], example=EXAMPLE)
@@ -126,9 +133,13 @@ def assign(
     centroids: Strided[Tensor[Half, B, K, D]],
     labels: Out[i32, B, N],
     *,
-    width: int = tune(128, 64, 256),
+    teams: int = tune(2, 3, 1),
+    width: int = tune(128, 64),
+    stages: int = tune(4, 3, 2),
+    chains: int = tune(1, 2),
+    blocks: int = tune(1, 2),
 ) -> None:
     """The index of each point's nearest centroid."""
     bias = cake.scratch(f32, (x.shape[0], cake.cdiv(centroids.shape[1], width) * width))
     centroid_bias(centroids, bias)
-    assign_biased(x, centroids, bias, labels, width=width)
+    assign_biased(x, centroids, bias, labels, teams=teams, width=width, stages=stages, chains=chains, blocks=blocks)

@@ -1,0 +1,5 @@
+"""The k-means schedules of the library."""
+
+from cake.kernels.clustering.assign import assign
+
+SCHEDULES = [assign]
