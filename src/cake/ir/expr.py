@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -32,6 +33,9 @@ class Const(Expr):
                 TYPE,
                 f"{self.value} is not a value of {self.dtype}",
             )
+        elif self.value != self.value:
+            # Nodes compare as tuples of their fields, where NaN equals only the very same object.
+            object.__setattr__(self, "value", math.nan)
 
     def __str__(self) -> str:
         return str(self.value)
