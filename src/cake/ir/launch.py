@@ -47,7 +47,9 @@ def bind(program: Program, arguments: Sequence[Geometry | int | float], sm_count
             raise ValueError(
                 f"`{declared}` must have shape {_pattern(declared)} with every extent below 2^31, not {tuple(shape)}"
             )
-        for expr, number in zip(declared.shape + declared.strides, (*shape, *strides), strict=True):
+        # Array libraries give an axis of one element any stride. Zero meets every alignment.
+        used = [stride * (size > 1) for size, stride in zip(shape, strides, strict=True)]
+        for expr, number in zip(declared.shape + declared.strides, (*shape, *used), strict=True):
             if isinstance(expr, Symbol):
                 symbols.setdefault(expr.name, int(number))
         tensors.append((declared, shape, strides))

@@ -22,11 +22,10 @@ def matmul(a: Any, b: Any) -> Any:
     (k, n), m, shape = b.shape, math.prod(a.shape[:-1]), (*a.shape[:-1], b.shape[1])
     if 0 in (m, n, k):
         return arrays.zeros(a, shape)
-    out = arrays.empty_aligned(a, (m, n))
+    out = arrays.empty(a, (m, n))
     left = arrays.aligned(a if a.ndim == 2 else a.reshape(m, k))
     if not arrays.is_aligned(b) and arrays.is_aligned(b.T):
-        hopper.matmul_nt(left, b.T, out)
+        hopper.matmul_nt(left, b.T, out, staged=n % 8 == 0)
     else:
-        hopper.matmul(left, arrays.aligned(b), out)
-    out = arrays.contiguous(out)
+        hopper.matmul(left, arrays.aligned(b), out, staged=n % 8 == 0)
     return out if a.ndim == 2 else out.reshape(shape)

@@ -18,12 +18,36 @@ def banded(tile: Any, down: Any, across: Any, band: int) -> tuple[Any, Any]:
     return first + inside % height, inside // height
 
 
+def send(acc: cake.Tile, outbox: cake.View, own_rows: Any, out: Tensor, row: Any, col: Any) -> None:
+    """Store through shared memory by TMA. Each warp sends its own 16 rows, so the warps never wait for each other."""
+    cake.require(
+        out.shape[1] % 8 == 0, "TMA stores rows in 16-byte units: make N a multiple of 8, or set `staged=False`"
+    )
+    for piece in range(acc.shape[1] // 64):
+        parcel = outbox[piece % 2].rows(own_rows, 16)
+        with cake.leader("warp"):
+            cake.store_wait(1, reads_only=True)
+        cake.sync_warp()
+        parcel.stmatrix(acc[:, 64 * piece : 64 * piece + 64].to(out.dtype).relabel(cake.fragment(16, 64)))
+        cake.fence()
+        cake.sync_warp()
+        with cake.leader("warp"):
+            parcel.tma_store(out, (row + own_rows, col + 64 * piece))
+
+
 def product(
-    a: Tensor, b: Tensor, out: Tensor, b_is_transposed: bool, cols: int, stages: int, blocks: int, band: int
+    a: Tensor,
+    b: Tensor,
+    out: Tensor,
+    b_is_transposed: bool,
+    cols: int,
+    stages: int,
+    blocks: int,
+    band: int,
+    staged: bool,
 ) -> None:
     (m, k), n = a.shape, out.shape[1]
     cake.require(k > 0, "K must be at least 1")
-    cake.require(n % 8 == 0, "TMA stores rows of `out` in 16-byte units, so N must be a multiple of 8")
     rank = cake.cluster(blocks)
     loader = cake.role("loader", warps=4, registers=40)
     math = cake.role("math", warps=4, copies=2, registers=232)
@@ -53,7 +77,6 @@ def product(
                 ring.commit(slot)
 
     with math as me:
-        own_rows = 64 * me + 16 * cake.warp()
         for tile in tiles:
             acc = cake.empty(f32, (64, cols))
             for depth in steps:
@@ -66,19 +89,10 @@ def product(
             row, col = corner(tile)
             cake.wgmma_wait(0)
             ring.release()
-
-            # Each warp sends its own 16 rows, so the warps never wait for each other.
-            for piece in range(cols // 64):
-                parcel = outbox[piece % 2].rows(own_rows, 16)
-                with cake.leader("warp"):
-                    cake.store_wait(1, reads_only=True)
-                cake.sync_warp()
-                values = acc[:, 64 * piece : 64 * piece + 64].to(out.dtype)
-                parcel.stmatrix(values.relabel(cake.fragment(16, 64)))
-                cake.fence()
-                cake.sync_warp()
-                with cake.leader("warp"):
-                    parcel.tma_store(out, (row + own_rows, col + 64 * piece))
+            if staged:
+                send(acc, outbox, 64 * me + 16 * cake.warp(), out, row, col)
+            else:
+                out.store(acc.to(out.dtype), at=(row + 64 * me, col))
         with cake.leader("warp"):
             cake.store_wait(0)
 
@@ -93,9 +107,10 @@ def matmul(
     stages: int = tune(4, 3, 6),
     blocks: int = tune(2, 1),
     band: int = tune(8, 4, 16),
+    staged: bool = True,
 ) -> None:
     """`out = a @ b`."""
-    product(a, b, out, False, cols, stages, blocks, band)
+    product(a, b, out, False, cols, stages, blocks, band, staged)
 
 
 @cake.schedule(target="sm_90a", name="matmul-nt", example=EXAMPLE)
@@ -108,6 +123,7 @@ def matmul_nt(
     stages: int = tune(4, 3, 6),
     blocks: int = tune(2, 1),
     band: int = tune(8, 4, 16),
+    staged: bool = True,
 ) -> None:
     """`out = a @ b.T`."""
-    product(a, b, out, True, cols, stages, blocks, band)
+    product(a, b, out, True, cols, stages, blocks, band, staged)
