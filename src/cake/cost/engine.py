@@ -1,0 +1,268 @@
+"""Timing the events of one cluster's multiprocessors. Barriers are the machine's; each pipe serves in order of arrival."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from cake.cost.calibration import Rates
+from cake.cost.prices import DRAM, L2, PORT, RESOURCES, SHARED, TENSOR, Price, price, product_cycles
+from cake.cost.steps import Product, Step, Transfer
+from cake.cost.walk import Event, Team
+from cake.ir import effects
+from cake.ir.program import Kernel
+from cake.machine.barriers import PhaseBarrier, Rendezvous
+
+BRIEF = 48
+"""Arithmetic shorter than this slips in between other warps' instructions instead of queueing behind them."""
+Record = tuple[Step, float, float, float, float]
+"""A step, and when it was reached, had its operands, had done its arithmetic, and let the team go on."""
+
+
+@dataclass(frozen=True)
+class WhatIf:
+    """Costs to leave out, to learn what removing them would gain."""
+
+    no_conflicts: bool = False
+    prompt_loads: bool = False
+    free_arithmetic: bool = False
+    multicast: bool = False
+
+
+@dataclass
+class Signal:
+    """A barrier, with times. Arrivals are entered as soon as their time is known, which may lie ahead."""
+
+    state: Any
+    latest: float = 0.0
+    opened: float = 0.0
+    waiting: list[Agent] = field(default_factory=list)
+
+
+@dataclass
+class Seat:
+    """Room for one cluster, which runs `rounds` of them in turn."""
+
+    rounds: int
+    agents: list[Agent] = field(default_factory=list)
+    signals: dict[tuple[Any, ...], Signal] = field(default_factory=dict)
+    finished: int = 0
+
+
+class Agent:
+    def __init__(self, team: Team, seat: Seat, free: list[float], order: int) -> None:
+        self.team, self.seat, self.free, self.order = team, seat, free, order
+        self.position, self.time, self.rounds = 0, 0.0, seat.rounds
+        self.event: Event | None = None
+        self.reached = self.fed = self.worked = 0.0
+        self.log: list[Record] = []
+        self.loaded: dict[str, float] = {}
+        self.open: dict[str, tuple[float, float]] = {}
+        self.groups: dict[str, list[tuple[float, float]]] = defaultdict(list)
+        """For each group in a queue, when it has read its operands and when it is done."""
+
+
+def transfer_cycles(transfer: Transfer, size: float, rates: Rates, sms: float, what_if: WhatIf) -> list[float]:
+    """How long a multiprocessor's bytes occupy its port, and its shares of L2 and DRAM while `sms` are at work."""
+    fan_out, reads = transfer.fan_out, transfer.access.mode == "read"
+    per_rate = size * sms * rates.clock_mhz / 1e3
+    halved = what_if.multicast and transfer.could_multicast
+    return [
+        size * fan_out / (rates.port_bytes_per_cycle if reads else rates.store_bytes_per_cycle),
+        per_rate / rates.l2_gb_per_s / (1 + halved),
+        per_rate * transfer.misses / rates.dram_gb_per_s,
+    ]
+
+
+class Engine:
+    def __init__(
+        self,
+        kernel: Kernel,
+        teams: list[Team],
+        steps: list[Step],
+        rounds: list[int],
+        sms: float,
+        rates: Rates,
+        what_if: WhatIf,
+    ) -> None:
+        self.kernel, self.sms, self.rates, self.what_if = kernel, sms, rates, what_if
+        self.prices = [price(step, rates, not what_if.no_conflicts) for step in steps]
+        if what_if.free_arithmetic:
+            self.prices = [self._without_arithmetic(each) for each in self.prices]
+        free = [[0.0] * len(RESOURCES) for _ in range(kernel.cluster)]
+        self.agents: list[Agent] = []
+        for count in rounds:
+            seat = Seat(count)
+            seat.agents = [Agent(team, seat, free[team.rank], len(self.agents) + n) for n, team in enumerate(teams)]
+            self.agents += seat.agents
+        self._ready = [(0.0, agent.order) for agent in self.agents]
+        self._counts = {each.offset + 8 * n: each.count for each in kernel.barriers for n in range(each.stages)}
+        self.drained, self.forced = 0.0, set[Step]()
+        """When the last write has landed; and waits that nothing would have ended."""
+        self._actions: dict[type, Any] = {
+            effects.Waits: self._wait,
+            effects.Arrives: self._arrive,
+            effects.Delivers: self._arrive,
+            effects.Meets: self._meet,
+            effects.Commits: self._commit,
+            effects.Drains: self._drain,
+            Product: self._multiply,
+            Transfer: self._transfer,
+        }
+
+    @staticmethod
+    def _without_arithmetic(full: Price) -> Price:
+        kept = tuple((pipe, need) for pipe, need in full.demands if pipe == TENSOR)
+        return Price(max([min(full.alone, BRIEF), *(4 * need for _, need in kept)]), kept)
+
+    def run(self, budget: int) -> None:
+        """Stop when all is done or after `budget` events."""
+        ready, actions = self._ready, self._actions
+        while budget > 0 and (ready or self._force()):
+            now, order = heapq.heappop(ready)
+            agent = self.agents[order]
+            event = agent.event
+            if event is None:
+                event = agent.event = agent.team.event(agent.position)
+                if event is None:
+                    self._leave(agent)
+                    continue
+                budget -= 1
+                agent.position += 1
+                worked = self._work(agent, event, now)
+                if event.step.action and worked > now + BRIEF:
+                    heapq.heappush(ready, (worked, order))
+                    continue
+            action = event.step.action
+            end = actions[type(action)](agent, action, event.detail, agent.worked) if action else agent.worked
+            if end is not None:
+                self._resume(agent, end)
+
+    def _resume(self, agent: Agent, end: float) -> None:
+        assert agent.event
+        agent.log.append((agent.event.step, agent.reached, agent.fed, agent.worked, end))
+        agent.event, agent.time = None, end
+        heapq.heappush(self._ready, (end, agent.order))
+
+    def _force(self) -> bool:
+        """A guess about data can leave a wait without its signal. Let the earliest such wait pass."""
+        stuck = [(each, signal) for a in self.agents for signal in a.seat.signals.values() for each in signal.waiting]
+        if stuck:
+            agent, signal = min(stuck, key=lambda pair: pair[0].worked)
+            assert agent.event
+            signal.waiting.remove(agent)
+            self.forced.add(agent.event.step)
+            self._resume(agent, agent.worked)
+        return bool(stuck)
+
+    def _leave(self, agent: Agent) -> None:
+        seat = agent.seat
+        seat.finished += 1
+        if seat.finished == len(seat.agents) and seat.rounds > 1:
+            start = max(each.time for each in seat.agents) + self.rates.block_start
+            seat.rounds, seat.finished, seat.signals = seat.rounds - 1, 0, {}
+            for each in seat.agents:
+                each.position = 0
+                heapq.heappush(self._ready, (start, each.order))
+
+    def _work(self, agent: Agent, event: Event, now: float) -> float:
+        step, free = event.step, agent.free
+        agent.reached = agent.time
+        for name in step.needs:
+            now = max(now, agent.loaded.get(name, 0.0))
+        alone, demands = self.prices[step.index]
+        slower = self.rates.beside_tensor if free[TENSOR] > now and not step.counts["warp_product"] else 1.0
+        end, scale = now + alone * slower, event.warps * slower
+        for pipe, need in demands:
+            served = free[pipe] = max(free[pipe], now) + need * scale
+            if served > end and (alone > BRIEF or pipe == SHARED):
+                end = served
+        agent.fed, agent.worked = now, end
+        return end
+
+    def _barrier(self, seat: Seat, rank: int, address: int) -> Signal:
+        return seat.signals.get((rank, address)) or seat.signals.setdefault(
+            (rank, address), Signal(PhaseBarrier(self._counts.get(address, 1)))
+        )
+
+    def _wait(self, agent: Agent, _: Any, detail: Any, now: float) -> float | None:
+        if detail is None:
+            return now + self.rates.poll
+        signal = self._barrier(agent.seat, agent.team.rank, detail[0])
+        if signal.state.passes(detail[1]):
+            return max(now, signal.opened) + self.rates.poll
+        signal.waiting.append(agent)
+        return None
+
+    def _open(self, signal: Signal, latency: float) -> None:
+        signal.opened = signal.latest
+        for waiter in signal.waiting:
+            self._resume(waiter, max(waiter.worked, signal.opened) + latency)
+        signal.waiting.clear()
+
+    def _arrive(self, agent: Agent, _: Any, detail: Any, now: float) -> float:
+        for rank, address, arrivals, size in detail or ():
+            signal = self._barrier(agent.seat, rank, address)
+            latency = self.rates.signal_latency + self.rates.cluster_latency * (rank != agent.team.rank and size >= 0)
+            signal.latest = max(signal.latest, now + latency)
+            if signal.state.add(arrivals, size):
+                self._open(signal, self.rates.poll)
+        return now
+
+    def _meet(self, agent: Agent, action: effects.Meets, detail: Any, now: float) -> float | None:
+        if detail is None:
+            return now
+        wide, kernel = action.scope == "cluster", self.kernel
+        threads = getattr(action.scope, "threads", kernel.threads * (kernel.cluster if wide else 1))
+        key = ("meeting", -1 if wide else agent.team.rank, detail[0], threads)
+        signal = agent.seat.signals.get(key) or agent.seat.signals.setdefault(key, Signal(Rendezvous(threads)))
+        signal.latest = max(signal.latest, now)
+        if action.waits:
+            signal.waiting.append(agent)
+        if signal.state.arrive(detail[1]) < signal.state.phase:
+            self._open(signal, self.rates.meet_latency + self.rates.cluster_latency * wide)
+        return None if action.waits else now
+
+    def _commit(self, agent: Agent, action: effects.Commits, _: Any, now: float) -> float:
+        agent.groups[action.queue].append(agent.open.get(action.queue, (0.0, 0.0)))
+        return now
+
+    def _drain(self, agent: Agent, action: effects.Drains, _: Any, now: float) -> float:
+        groups = agent.groups[action.queue]
+        return max(now, groups[-1 - action.keep][not action.reads_only]) if len(groups) > action.keep else now
+
+    def _join(self, agent: Agent, queue: str, read: float, done: float) -> None:
+        before = agent.open.get(queue, (0.0, 0.0))
+        agent.open[queue] = max(read, before[0]), max(done, before[1])
+
+    def _multiply(self, agent: Agent, product: Product, _: Any, now: float) -> float:
+        rates, free = self.rates, agent.free
+        end = free[TENSOR] = max(free[TENSOR], now) + product_cycles(product, rates)
+        self._join(agent, product.queue or "", end, end + rates.product_latency)
+        return max(now, end - rates.product_queue)
+
+    def _transfer(self, agent: Agent, transfer: Transfer, detail: Any, now: float) -> float:
+        rates, free, access = self.rates, agent.free, transfer.access
+        cycles = transfer_cycles(transfer, detail[0] * transfer.bytes, rates, self.sms, self.what_if)
+        for resource, need in zip((PORT, L2, DRAM), cycles, strict=True):
+            free[resource] = max(free[resource], now) + need
+        latency = rates.l2_latency + rates.copy_latency * transfer.bulk
+        if access.mode == "read" or transfer.into:
+            # Blocks that share a line all wait for the one that missed.
+            latency += rates.dram_latency * min(1.0, transfer.misses * transfer.sharers / transfer.fan_out)
+            read = done = now if self.what_if.prompt_loads else max(free[PORT], free[L2], free[DRAM]) + latency
+        else:
+            read = now if self.what_if.free_arithmetic else free[PORT] + rates.copy_latency * transfer.bulk
+            done = max(free[PORT], free[L2]) + latency
+            self.drained = max(self.drained, done)
+        if transfer.into:
+            agent.loaded[transfer.into] = done
+        elif transfer.delivers:
+            self._arrive(agent, None, detail[1], done)
+        elif isinstance(access.until, str):
+            self._join(agent, access.until, read, done)
+        elif access.mode != "read":
+            return max(now, read - rates.l2_latency)
+        return now

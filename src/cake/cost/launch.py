@@ -1,0 +1,183 @@
+"""One kernel launch as the model sees it: occupancy, waves, traffic, and the run of its busiest cluster.
+
+Only the first few thousand events are timed. The rest are counted, and each takes what its like took once the run had
+settled, so an estimate's own cost does not grow with the problem.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from cake.cost.calibration import Rates
+from cake.cost.engine import Agent, Engine, WhatIf, transfer_cycles
+from cake.cost.prices import PORT, RESOURCES, SHARED, TENSOR, product_cycles
+from cake.cost.steps import Outline, Product, Step, Transfer
+from cake.cost.survey import Survey
+from cake.cost.walk import Team
+from cake.ir.expr import Value
+from cake.ir.launch import shape_of
+from cake.ir.program import Kernel, instructions
+from cake.ir.resources import Role, Tensor
+from cake.targets import Target
+
+EVENTS, PASSES = 3000, 8
+"""The events that are timed: this many, or enough to pass this often through all the code."""
+MAX_BLOCKS_PER_SM, BASE_REGISTERS = 32, 24
+
+
+def team_size(role: Role) -> int:
+    return max(size for size in (1, 2, 3, 4) if role.warps % size == 0)
+
+
+def _peak_registers(kernel: Kernel) -> int:
+    """Tiles that are alive at once, in source order."""
+    spans: dict[Value, list[int]] = {}
+    for position, instruction in enumerate(instructions(kernel.body)):
+        for value in (*instruction.reads, instruction.defines, instruction.updates):
+            if value and value.layout:
+                spans.setdefault(value, [position, position])[1] = position
+    changes = sorted(
+        (at, sign * value.slots * value.dtype.bits / 32)
+        for value, span in spans.items()
+        for at, sign in zip(span, (1, -1), strict=True)
+    )
+    alive = peak = 0.0
+    for _, change in changes:
+        alive += change
+        peak = max(peak, alive)
+    return min(255, BASE_REGISTERS + math.ceil(peak / 8) * 8)
+
+
+def occupancy(kernel: Kernel, target: Target) -> int:
+    """The blocks that one multiprocessor holds."""
+    if any(role.registers for role in kernel.roles):
+        return kernel.blocks_per_sm
+    by_registers = max(kernel.blocks_per_sm, target.registers_per_sm // (kernel.threads * _peak_registers(kernel)))
+    by_memory = (target.shared_bytes + 1024) // (kernel.shared_bytes + 1024)
+    return max(1, min(MAX_BLOCKS_PER_SM, target.threads_per_sm // kernel.threads, by_registers, by_memory))
+
+
+@dataclass
+class Outcome:
+    cycles: float
+    clock_mhz: float
+    busy: list[float]
+    """Cycles of each of `RESOURCES`, in the busiest multiprocessor."""
+    spent: dict[Agent, dict[Step, list[float]]]
+    """For the teams of one block: cycles awaiting loads, in arithmetic, and in each step's action."""
+    engine: Engine
+
+    @property
+    def us(self) -> float:
+        return self.cycles / self.clock_mhz
+
+
+class Launch:
+    def __init__(
+        self, survey: Survey, target: Target, sm_count: int, odds: Mapping[int, float], written: set[str]
+    ) -> None:
+        """`written` names the tensors that earlier launches left in L2, if they fit."""
+        self.survey, self.kernel, self.sm_count, self._written = survey, survey.kernel, sm_count, set(written)
+        kernel = self.kernel
+        (x, y, z), self.evenness, self.uneven_loop = survey.balance()
+        self.steps: list[Step] = []
+        outlines = [Outline(survey, role, self.steps) for role in kernel.roles]
+        self.teams = [
+            Team(outline, (x + rank, y, z), range(first, first + team_size(outline.role)), odds)
+            for rank in range(kernel.cluster)
+            for outline in outlines
+            for first in outline.role.all_warps[:: team_size(outline.role)]
+        ]
+        self.sms = min(survey.blocks, max(kernel.cluster, sm_count // kernel.cluster * kernel.cluster))
+        self.occupancy = occupancy(kernel, target)
+        self.waves = survey.blocks / (self.sms * self.occupancy)
+        # Blocks of unequal length are handed out as seats come free, which evens them out.
+        self.per_sm = max(1, math.ceil(survey.blocks * (self.evenness if self.waves > 1 else 1) / self.sms - 1e-6))
+        seats = min(self.occupancy, self.per_sm)
+        self.rounds = [(self.per_sm + seats - 1 - seat) // seats for seat in range(seats)]
+        self.used = min(1.0, survey.blocks * self.evenness / (self.per_sm * sm_count))
+        """The mean multiprocessor's work, as a share of the busiest one's."""
+        self.budget = max(EVENTS, PASSES * sum(len(team.outline.steps) for team in self.teams))
+        self.traffic: dict[Transfer, float] = Counter()  # type: ignore[assignment]
+        """Bytes that the whole grid asks of L2."""
+        for team in self.teams:
+            for transfer, size in team.bytes.items():
+                self.traffic[transfer] += size * survey.blocks * self.evenness / kernel.cluster
+        for transfer in self.traffic:
+            transfer.sharers = survey.sharers(transfer.access, self.sms * seats)
+            if transfer.delivers and transfer.delivers.multicast is not None:
+                transfer.fan_out = kernel.cluster
+
+    def size(self, tensor: Tensor) -> int:
+        return math.prod(shape_of(tensor, self.survey.symbols)) * tensor.dtype.size
+
+    def _place_in_l2(self, rates: Rates) -> None:
+        """Each byte comes from DRAM once. If what is read again does not fit in L2, only blocks that run at once share."""
+        asked: dict[tuple[Tensor, bool], float] = defaultdict(float)
+        for transfer, size in self.traffic.items():
+            asked[transfer.access.window.tensor, transfer.access.mode == "read"] += size
+        capacity = rates.l2_mb * 1e6
+        for transfer in self.traffic:
+            tensor, reads = transfer.access.window.tensor, transfer.access.mode == "read"
+            size, total = self.size(tensor), max(1.0, asked[tensor, reads])
+            once = 0.0 if tensor.name in self._written and size < capacity else min(1.0, size / total)
+            spilled = min(1.0, max(0.0, size / capacity - 1))
+            transfer.misses = once + spilled * max(0.0, 1 / transfer.sharers - once)
+            if not reads:
+                transfer.misses = once * max(0.0, 1 - capacity / 2 / min(size + 1, total))
+
+    def run(self, rates: Rates, what_if: WhatIf = WhatIf()) -> Outcome:
+        self._place_in_l2(rates)
+        sms = max(1.0, self.used * self.sm_count)
+        engine = Engine(self.kernel, self.teams, self.steps, self.rounds, sms, rates, what_if)
+        engine.run(self.budget)
+        spent, ends = {}, []
+        for agent in engine.agents[: len(self.teams) // self.kernel.cluster]:
+            spent[agent] = self._extrapolate(agent, engine)
+            ends.append((self._own_work(agent.team, engine), sum(map(sum, spent[agent].values()))))
+        # A team that mostly waits has had too few of its long waits timed to speak for the whole run.
+        most = max(work for work, _ in ends)
+        cycles = max(engine.drained, *(agent.time for agent in engine.agents), *(e for w, e in ends if 2 * w >= most))
+        busy = self._busy(engine)
+        cycles = max(cycles, *busy, 1.0)
+        load = busy[TENSOR] / cycles * self.used
+        return Outcome(cycles, rates.clock_mhz * (1 - rates.droop * load**2), busy, spent, engine)
+
+    def _alone(self, step: Step, engine: Engine) -> list[float]:
+        rates, action = engine.rates, step.action
+        waited = product_cycles(action, rates) if isinstance(action, Product) else 0.0
+        return [rates.l2_latency * bool(step.needs), engine.prices[step.index].alone, waited]
+
+    def _own_work(self, team: Team, engine: Engine) -> float:
+        return sum(times * sum(self._alone(step, engine)) for step, times in team.times.items())
+
+    def _extrapolate(self, agent: Agent, engine: Engine) -> dict[Step, list[float]]:
+        timed = defaultdict(list)
+        for step, reached, fed, worked, end in agent.log:
+            timed[step].append((fed - reached, worked - fed, end - worked))
+        finished = agent.seat.finished == len(agent.seat.agents)
+        spent = {}
+        for step in {**agent.team.times, **timed}:
+            seen = timed[step]
+            left = 0 if finished else max(0.0, agent.team.times[step] * agent.rounds - len(seen))
+            settled = seen[(len(seen) + 1) // 3 :]
+            usual = [sum(part) / len(settled) for part in zip(*settled, strict=True)] or self._alone(step, engine)
+            spent[step] = [sum(each[part] for each in seen) + left * usual[part] for part in range(3)]
+        return spent
+
+    def _busy(self, engine: Engine) -> list[float]:
+        busy, rates = [0.0] * len(RESOURCES), engine.rates
+        for team in self.teams:
+            for step, warps in team.warp_times.items():
+                for pipe, need in engine.prices[step.index].demands:
+                    busy[pipe] += warps * need
+                if isinstance(step.action, Product):
+                    busy[TENSOR] += team.times[step] * rates.product * step.action.operations / 1024
+                    busy[SHARED] += team.times[step] * rates.operand * step.action.operand_bytes / 128
+            for transfer, size in team.bytes.items():
+                for offset, need in enumerate(transfer_cycles(transfer, size, rates, engine.sms, engine.what_if)):
+                    busy[PORT + offset] += need
+        return [cycles * self.per_sm / self.kernel.cluster for cycles in busy]

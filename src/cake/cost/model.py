@@ -1,0 +1,211 @@
+"""Estimating a whole program."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from cake.cost.calibration import Calibration, Rates, calibration_for
+from cake.cost.hints import WORTHWHILE, Adviser, line_shares
+from cake.cost.launch import Launch, Outcome
+from cake.cost.prices import DRAM, L2, RESOURCES
+from cake.cost.result import Entry, Estimate, Hint, KernelEstimate, Span
+from cake.cost.steps import Product, Step, blocks_on
+from cake.cost.survey import Survey
+from cake.ir.diagnostics import Location
+from cake.ir.expr import Symbol, leaves
+from cake.ir.launch import Symbols, check_requirements, example_symbols, shape_of
+from cake.ir.program import Program
+from cake.targets import target_named
+
+Shape = Mapping[str, int | float]
+SATURATED = 0.7
+"""A resource that is busier than this is the bottleneck; if none is, latency is."""
+
+
+def symbols_for(program: Program, shape: Shape | None, sm_count: int) -> Symbols:
+    """The program's example with `shape` laid over it. Raises `ValueError` if the program cannot run on that."""
+    example = dict(program.example)
+    for name in shape or {}:
+        if name not in example:
+            raise ValueError(f"{program.name} has no dimension {name}; it has {', '.join(example) or 'none'}")
+    symbols = example_symbols(program, shape, sm_count=sm_count)
+    free = {
+        leaf.name
+        for tensor in program.tensors
+        for extent in tensor.shape
+        for leaf in leaves(extent)
+        if isinstance(leaf, Symbol)
+    }
+    scalars = {argument.name for argument in program.arguments if isinstance(argument, Symbol)}
+    for name, number in (shape or {}).items():
+        if name not in free | scalars and number != example[name]:
+            raise ValueError(f"{program.name} was traced for {name}={example[name]}: trace it again for {number}")
+        if name in free and not (isinstance(number, int | np.integer) and 0 <= number < 2**31):
+            raise ValueError(f"{name} must be a whole number from 0 to 2^31 - 1, not {number}")
+    check_requirements(program, symbols)
+    return symbols
+
+
+def launches(
+    program: Program,
+    shape: Shape | None,
+    sm_count: int,
+    data: Mapping[str, Any] | None = None,
+    odds: Mapping[int, float] | None = None,
+) -> list[Launch]:
+    """All that does not depend on a calibration's rates."""
+    symbols, arrays = symbols_for(program, shape, sm_count), {}
+    tensors = {tensor.name: tensor for tensor in program.tensors}
+    for name, given in (data or {}).items():
+        if name not in tensors:
+            raise ValueError(f"{program.name} has no tensor {name}; it has {', '.join(tensors)}")
+        arrays[name] = np.asarray(given, tensors[name].dtype.compute)
+        if arrays[name].shape != (wanted := shape_of(tensors[name], symbols)):
+            raise ValueError(f"`{name}` must have shape {wanted}, not {arrays[name].shape}")
+    found, written = [], set[str]()
+    for kernel in program.kernels:
+        survey = Survey(program, kernel, symbols, arrays)
+        if survey.blocks:
+            with np.errstate(all="ignore"):
+                found.append(Launch(survey, target_named(program.target), sm_count, odds or {}, written))
+            written |= {transfer.access.window.tensor.name for transfer in found[-1].traffic}
+    return found
+
+
+def overhead_us(launch: Launch, order: int, rates: Rates) -> float:
+    """A dependent launch starts while the one before it runs."""
+    return rates.launch_us * (0.5 if order and launch.kernel.dependent else 1.0)
+
+
+def total_us(prepared: list[Launch], rates: Rates) -> float:
+    return sum(launch.run(rates).us + overhead_us(launch, order, rates) for order, launch in enumerate(prepared))
+
+
+def estimate(
+    program: Program,
+    shape: Shape | None = None,
+    *,
+    data: Mapping[str, Any] | None = None,
+    odds: Mapping[int, float] | None = None,
+    calibration: Calibration | None = None,
+    hints: bool = True,
+) -> Estimate:
+    """Predict one call's GPU time, from a cold L2, for the program's example with `shape` laid over it.
+
+    `data` gives, by name, the contents of tensors that steer loops, such as offsets. `odds` gives, by line, how often
+    the body of a branch or loop that depends on other data runs each time that it is reached.
+    """
+    calibration = calibration or calibration_for(program.target)
+    if calibration and calibration.target != program.target:
+        raise ValueError(f"the calibration is for {calibration.target}, but {program.name} is for {program.target}")
+    rates = calibration.rates if calibration else Rates()
+    prepared = launches(program, shape, (calibration or target_named(program.target)).sm_count, data, odds)
+    outcomes = [launch.run(rates) for launch in prepared]
+    times = [each.us + overhead_us(prepared[order], order, rates) for order, each in enumerate(outcomes)]
+    timed, total = calibration is not None, sum(times)
+    kernels = [_describe(*parts, rates, timed) for parts in zip(prepared, outcomes, times, strict=True)]
+    advice = [
+        Hint(
+            found.cause, found.message, found.fix, found.where, found.gain_us / total, found.gain_us if timed else None
+        )
+        for launch, outcome in zip(prepared, outcomes, strict=True)
+        if hints and outcome.us > WORTHWHILE * total
+        for found in Adviser(launch, outcome, rates).findings()
+        if found.gain_us > WORTHWHILE * total
+    ]
+    return Estimate(
+        program.name,
+        program.target,
+        {**dict(program.example), **(shape or {})},
+        total if timed else None,
+        sum(kernel.floor_us or 0.0 for kernel in kernels) if timed else None,
+        kernels[times.index(max(times))].bottleneck if kernels else "launch",
+        tuple(sorted(advice, key=lambda hint: -hint.gain)),
+        tuple(dict.fromkeys(text for pair in zip(prepared, outcomes, strict=True) for text in _assumptions(*pair))),
+        tuple(kernels),
+        calibration,
+    )
+
+
+def _assumptions(launch: Launch, outcome: Outcome) -> Iterator[str]:
+    for team in launch.teams:
+        for where, (what, mean) in team.assumed.items():
+            yield f"{where}: this {what} depends on data; its body is taken to run {mean:g} times a visit"
+    for step in sorted(outcome.engine.forced, key=lambda step: step.index):
+        yield f"{step.where}: nothing ends this wait in the model, so it is taken to pass; `cake check` finds deadlocks"
+
+
+def _describe(launch: Launch, outcome: Outcome, time_us: float, rates: Rates, timed: bool) -> KernelEstimate:
+    utilization = {name: busy / outcome.cycles for name, busy in zip(RESOURCES, outcome.busy, strict=True)}
+    busiest = max(utilization, key=lambda name: utilization[name])
+    bottleneck = busiest if utilization[busiest] > SATURATED else "latency"
+    floor = max(busy * (1 if resource in (L2, DRAM) else launch.used) for resource, busy in enumerate(outcome.busy))
+    return KernelEstimate(
+        launch.kernel.name,
+        time_us if timed else None,
+        floor / outcome.clock_mhz if timed else None,
+        "launch" if 2 * outcome.us < time_us else bottleneck,
+        utilization,
+        launch.survey.blocks,
+        launch.occupancy,
+        launch.waves,
+        counts_of(launch),
+        _lines(outcome, rates),
+        tuple(_timeline(outcome)) if timed else (),
+    )
+
+
+def counts_of(launch: Launch) -> dict[str, float]:
+    """The whole grid's operations, warp instructions and bytes."""
+    counts: Any = Counter()
+    blocks = launch.survey.blocks * launch.evenness / launch.kernel.cluster
+    for team in launch.teams:
+        for step, warps in team.warp_times.items():
+            product = step.action.operations if isinstance(step.action, Product) else 0
+            counts["tensor_operations"] += blocks * warps * (product + step.counts["warp_product"])
+            for pipe in ("alu", "fma", "special", "shuffle", "memory"):
+                counts[f"{pipe}_instructions"] += blocks * warps * step.counts[pipe]
+            counts["bank_conflicts"] += blocks * warps * step.counts["conflicts"]
+    counts["l2_bytes"] = float(sum(launch.traffic.values()))
+    counts["dram_bytes"] = float(sum(size * transfer.misses for transfer, size in launch.traffic.items()))
+    return dict(counts)
+
+
+def _awaited(step: Step) -> str:
+    return blocks_on(step.action) or ("tensor cores" if isinstance(step.action, Product) else "stores")
+
+
+def _lines(outcome: Outcome, rates: Rates) -> tuple[Entry, ...]:
+    cycles: Any = Counter()
+    visits: Any = Counter()
+    for agent, spent in outcome.spent.items():
+        for step, (loading, working, waiting) in spent.items():
+            parts = [("work", "arithmetic", at, working * share) for at, share in line_shares(step, rates).items()]
+            parts.append(("wait", "global load", next(iter(step.lines), step.where), loading * bool(step.needs)))
+            parts.append(("wait", _awaited(step), step.where, waiting))
+            for kind, name, at, amount in parts:
+                key = agent.team.name, kind, name, Location(at.file, at.line)
+                cycles[key] += amount
+                visits[key] += agent.team.times[step] * agent.rounds * (amount > 0)
+    return tuple(
+        Entry(*key, amount / outcome.cycles, visits[key])
+        for key, amount in cycles.most_common()
+        if amount > 0.002 * outcome.cycles
+    )
+
+
+def _timeline(outcome: Outcome) -> Iterator[Span]:
+    """Waits, and the work between them, cut where the profiler cuts."""
+    for agent in outcome.spent:
+        start, name, clock = 0.0, agent.team.name, outcome.clock_mhz
+        for position, (step, _, _, worked, end) in enumerate(agent.log, 1):
+            awaited = blocks_on(step.action)
+            if awaited or position == len(agent.log):
+                yield Span(name, "work", "work", step.where, start / clock, worked / clock)
+                start = end
+            if awaited:
+                yield Span(name, "wait", awaited, step.where, worked / clock, end / clock)

@@ -1,0 +1,159 @@
+"""What can be said of a kernel's scalars without running it: their first values, in many blocks or lanes at once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from cake.ir import effects
+from cake.ir.expr import Expr, Special, Value, evaluate, leaves
+from cake.ir.facts import Facts, Spread
+from cake.ir.launch import Symbols, grid_of
+from cake.ir.program import Body, For, If, Instruction, Kernel, Program, While, statements
+
+Data = Mapping[str, np.ndarray]
+MAX_BLOCKS = 2048
+
+
+def values_in(exprs: Iterable[Expr | None]) -> list[str]:
+    return [leaf.name for expr in exprs if expr is not None for leaf in leaves(expr) if isinstance(leaf, Value)]
+
+
+def steering(effect: effects.Effect) -> tuple[Expr | None, ...]:
+    """The expressions that decide whom an effect waits for or signals."""
+    match effect:
+        case effects.Waits():
+            return effect.barrier.stage, effect.parity
+        case effects.Arrives():
+            return effect.barrier.stage, effect.barrier.peer, effect.bytes
+        case effects.Delivers():
+            return effect.barrier.stage, effect.multicast
+        case effects.Meets():
+            return (effect.stage,)
+    return ()
+
+
+def read_scalar(instruction: Instruction, data: Data, value: Any) -> Any:
+    """What a load of one element gives, if its tensor's contents are known. Raises `KeyError` otherwise."""
+    for effect in instruction.effects:
+        if isinstance(effect, effects.GlobalAccess) and effect.mode == "read" and effect.shape == (1, 1):
+            array, start = data[effect.window.tensor.name], map(value, effect.window.start)
+            return array[tuple(np.clip(at, 0, size - 1) for at, size in zip(start, array.shape, strict=True))]
+    raise KeyError(instruction)
+
+
+class Survey:
+    """A value that depends on data, or on a variable, raises `KeyError`."""
+
+    def __init__(self, program: Program, kernel: Kernel, symbols: Symbols, data: Data) -> None:
+        self.program, self.kernel, self.symbols, self.data = program, kernel, symbols, data
+        self.grid = grid_of(kernel, symbols)
+        self.blocks = math.prod(self.grid)
+        self.writers: dict[str, list[Instruction | For]] = {}
+        self.readers: dict[str, list[Instruction]] = {}
+        roots: list[Expr | None] = []
+        for statement in statements(kernel.body):
+            if isinstance(statement, For):
+                self.writers.setdefault(statement.index.name, []).append(statement)
+                roots += statement.start, statement.stop, statement.step
+            elif isinstance(statement, If | While):
+                roots.append(statement.condition)
+            elif isinstance(statement, Instruction):
+                if value := statement.defines or statement.updates:
+                    self.writers.setdefault(value.name, []).append(statement)
+                for value in statement.reads:
+                    self.readers.setdefault(value.name, []).append(statement)
+                roots += [expr for effect in statement.effects for expr in steering(effect)]
+        self.control = self.sources(values_in(roots))
+        """The registers that control flow and synchronization depend on."""
+
+    def sources(self, names: list[str]) -> set[str]:
+        found: set[str] = set()
+        while names:
+            if (name := names.pop()) not in found:
+                found.add(name)
+                for writer in self.writers.get(name, ()):
+                    names += values_in([writer.start] if isinstance(writer, For) else writer.reads)
+        return found
+
+    def first(self, expr: Expr, known: dict[str, Any], *, guess: bool = False) -> Any:
+        """The value on every loop's first trip. `known` gives specials (by default 0) and gathers registers.
+
+        With `guess`, a variable has its initial value.
+        """
+
+        def value(inner: Expr) -> Any:
+            return evaluate(inner, leaf)
+
+        def leaf(node: Any) -> Any:
+            if isinstance(node, Special):
+                return known.get(node.name, 0)
+            if not isinstance(node, Value):
+                return self.symbols[node.name]
+            if node.name not in known:
+                writer, *later = self.writers[node.name]
+                if node.layout or (later and not guess):
+                    raise KeyError(node.name)
+                formula = writer.start if isinstance(writer, For) else getattr(writer, "formula", None)
+                known[node.name] = value(formula) if formula else read_scalar(writer, self.data, value)  # type: ignore[arg-type]
+            return known[node.name]
+
+        with np.errstate(all="ignore"):
+            return value(expr)
+
+    def places(self, numbers: Any) -> dict[str, Any]:
+        """The specials of the blocks with these numbers in launch order."""
+        z, y, x = (np.asarray(at, np.int32) for at in np.unravel_index(numbers, self.grid[::-1]))
+        return {"block_x": x, "block_y": y, "block_z": z, "rank": x % self.kernel.cluster}
+
+    def balance(self) -> tuple[tuple[int, int, int], float, For | None]:
+        """The cluster with the most to do, the mean block's work as a share of its, and the loop in which they differ."""
+        numbers = np.linspace(0, self.blocks - 1, min(self.blocks, MAX_BLOCKS)).astype(np.int64)
+        known, uneven = self.places(numbers), []
+
+        def work(body: Body) -> Any:
+            total: Any = 0.0
+            for statement in body:
+                times: Any = 1
+                try:
+                    if isinstance(statement, For):
+                        bounds = (statement.start, statement.stop, statement.step)
+                        start, stop, step = (np.asarray(self.first(bound, known), float) for bound in bounds)
+                        times = np.maximum(0, np.ceil((stop - start) / np.maximum(step, 1)))
+                        if np.ptp(times):
+                            uneven.append(statement)
+                    elif isinstance(statement, If) and not statement.otherwise:
+                        taken = self.first(statement.condition, known)
+                        times = taken if np.any(taken) else 1
+                except KeyError:
+                    pass
+                total = total + (times * sum(map(work, statement.bodies)) if statement.bodies else 0.0)
+            # Only loops count: a block's fixed costs do not make up for a missing trip.
+            return total if np.any(total) else float(len(body))
+
+        loads = np.broadcast_to(work(self.kernel.body), numbers.shape) + 1e-9
+        heaviest = int(numbers[loads.argmax()]) // self.kernel.cluster * self.kernel.cluster
+        z, y, x = map(int, np.unravel_index(heaviest, self.grid[::-1]))
+        return (x, y, z), float(loads.mean() / loads.max()), uneven[0] if uneven else None
+
+    def sharers(self, access: effects.GlobalAccess, resident: int) -> float:
+        """How many of the blocks that run at once read the same place."""
+        count = min(self.blocks, resident)
+        known = self.places(np.arange(count))
+        try:
+            starts = [np.broadcast_to(self.first(at, known, guess=True), count).tolist() for at in access.window.start]
+        except KeyError:
+            return 1.0
+        return count / len(set(zip(*starts, strict=True)))
+
+    def by_lane(self, expr: Expr) -> bool:
+        """Whether the lanes of a warp may disagree about it."""
+        return self.facts.spread(expr) == Spread.LANE
+
+    @cached_property
+    def facts(self) -> Facts:
+        return Facts(self.program, self.kernel)
