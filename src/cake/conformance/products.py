@@ -41,7 +41,7 @@ def warpgroup_product(
     with team:
         left: Any
         if a_from == "registers":
-            left = a.load(cake.fragment(*a.shape, dtype), at=(0, 0)).to(dtype)
+            left = a.load(cake.fragment(a.shape[0], a.shape[1], dtype), at=(0, 0)).to(dtype)
             late_half = left[:, 64:]
         else:
             left = _staged(a, dtype, swizzle, a_from == "cols")

@@ -48,7 +48,7 @@ def _arithmetic(rng: np.random.Generator, dtype: DType) -> list[Any]:
     return [x, Expect(wanted, dtype, {bf16: 4e-3, f16: 5e-4, f32: 1e-7, f64: 1e-15}[dtype])]
 
 
-FUNCTIONS = {
+FUNCTIONS: dict[Any, Any] = {
     cake.exp2: np.exp2,
     cake.log2: np.log2,
     cake.rcp: np.reciprocal,

@@ -42,9 +42,11 @@ def check_name(name: str) -> None:
     )
 
 
-@cache
-def field_names(cls: type) -> tuple[str, ...]:
+def _field_names(cls: type) -> tuple[str, ...]:
     return tuple(field.name for field in dataclasses.fields(cls))
+
+
+field_names: Callable[[type], tuple[str, ...]] = cache(_field_names)
 
 
 def find(root: object, kind: type[T]) -> Iterator[T]:

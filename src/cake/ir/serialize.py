@@ -7,7 +7,6 @@ file from an untrusted source is held to the same rules as a traced schedule.
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import math
 import types
@@ -77,14 +76,14 @@ def from_json(text: str | bytes) -> Program:
 
 def _build(tag: str, fields: dict[str, Any]) -> Any:
     cls: Any = Location if tag == "Location" else Node.registry.get(tag)
-    if not dataclasses.is_dataclass(cls):
+    if not hasattr(cls, "__dataclass_fields__"):
         raise ValueError(
             f"the IR file uses `{tag}`, which is not defined: import the file that adds this instruction first"
         )
     for name, item in fields.items():
         if not _conforms(item, _hints(cls)[name]):
             raise TypeError(f"{tag}.{name} cannot be {item!r}")
-    return typing.cast(Any, cls)(**fields)
+    return cls(**fields)
 
 
 @cache

@@ -228,7 +228,7 @@ def grid(*sizes: Any) -> Any:
     )
     x, y, z = (*map(as_expr, sizes), ONE, ONE)[:3]
     trace.grid = x, y, z
-    indices = tuple(Scalar(Special(name)) for name in ("block_x", "block_y", "block_z")[: len(sizes)])
+    indices = tuple(map(Scalar, (Special("block_x"), Special("block_y"), Special("block_z"))))[: len(sizes)]
     return indices[0] if len(sizes) == 1 else indices
 
 

@@ -110,7 +110,8 @@ class Definition:
         require(
             len(arguments) == len(wanted), TYPE, f"`{self.name}` takes {len(wanted)} arguments, not {len(arguments)}"
         )
-        handles, extents = [], {}
+        handles = []
+        extents: dict[str, Any] = {}
         for (name, declared), given in zip(wanted.items(), arguments, strict=True):
             if isinstance(declared, DType):
                 given = Scalar(as_expr(given, declared))

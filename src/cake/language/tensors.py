@@ -19,7 +19,12 @@ from cake.language.values import as_expr, as_value, handle, number
 Axes = Sequence[int | None] | None
 
 
-class Tensor:
+class _Annotating(type):
+    def __getitem__(cls: Any, items: Any) -> TensorType:
+        return cls.annotation(items)
+
+
+class Tensor(metaclass=_Annotating):
     """An input, annotated as `Tensor[dtype, *dimensions]`; inside a schedule, any tensor.
 
     A tile lies at coordinates `at`, along the last axes unless `axes` names the ones for its rows and columns. Whatever
@@ -28,7 +33,8 @@ class Tensor:
 
     usage: ClassVar[Literal["in", "out", "inout"]] = "in"
 
-    def __class_getitem__(cls, items: Any) -> TensorType:
+    @classmethod
+    def annotation(cls, items: Any) -> TensorType:
         dtype, *dims = items if isinstance(items, tuple) else (items,)
         return TensorType(dtype, tuple(dims), cls.usage)
 
@@ -113,11 +119,18 @@ class InOut(Tensor):
     usage = "inout"
 
 
-class Strided:
+class Strided(Tensor):
     """`Strided[Tensor[bf16, "M", "K"]]`: every axis but the last may have any stride."""
 
-    def __class_getitem__(cls, declared: TensorType) -> TensorType:
-        return replace(declared, strided=True)
+    @classmethod
+    def annotation(cls, items: Any) -> TensorType:
+        require(
+            isinstance(items, TensorType),
+            DECLARATION,
+            "`Strided` wraps a tensor's annotation",
+            'write `Strided[Tensor[bf16, "M", "K"]]`',
+        )
+        return replace(items, strided=True)
 
 
 def scratch(dtype: DType, shape: Sequence[Any], name: str | None = None) -> Tensor:

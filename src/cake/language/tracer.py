@@ -119,8 +119,8 @@ def user_frames() -> Iterator[FrameType]:
 
 
 def _chain(places: Iterable[Location]) -> Location | None:
-    first, *callers = [*places] or [None]
-    return first and Location(first.file, first.line, tuple(filter(None, callers)))
+    chain = tuple(places)
+    return Location(chain[0].file, chain[0].line, chain[1:]) if chain else None
 
 
 def here() -> Location:
