@@ -59,8 +59,10 @@ class Writer(Expressions):
 
     def each(self, count: int, statement: Callable[[str], str]) -> None:
         """A fully unrolled loop, so that register arrays are only ever indexed by constants."""
-        if count:
-            self.line(statement("0") if count == 1 else f"UNROLL for (int i = 0; i < {count}; i++) {statement('i')}")
+        if count > 2:
+            self.line(f"UNROLL for (int i = 0; i < {count}; i++) {statement('i')}")
+        elif count:  # NVRTC's time grows with the square of the number of loops, so the shortest are written out.
+            self.line(" ".join(statement(str(i)) for i in range(count)))
 
     def call(self, name: str, ptx: str, *arguments: str) -> None:
         """Run PTX that takes 32-bit operands and gives nothing, through a function of this name."""

@@ -79,7 +79,7 @@ def _address(space: str) -> tuple[str, str]:
     return ("const void* at", '"l"(at)') if "global" in space else ("u32 at", '"r"(at)')
 
 
-def _mover(out: Writer, verb: str, space: str, dtype: DType, length: int) -> str:
+def mover(out: Writer, verb: str, space: str, dtype: DType, length: int) -> str:
     parameter, address = _address(space)
     stem = f"{verb}_{space}".replace("::", "_").replace(".", "_")
     if length * dtype.bits < 32:
@@ -102,14 +102,14 @@ def _mover(out: Writer, verb: str, space: str, dtype: DType, length: int) -> str
 
 def load_text(out: Writer, space: str, into: Value, length: int, group: str, address: str) -> str:
     """The statement that loads slots `group * length` onwards."""
-    name = _mover(out, "ld", space, into.dtype, length)
+    name = mover(out, "ld", space, into.dtype, length)
     if length * into.dtype.bits < 32:
         return out.set_element(into, group, f"({c_type(into.dtype)}){name}({address})")
     return f"{name}({address}, &{out.word(into, scaled(group, length // per_word(into.dtype)))});"
 
 
 def store_text(out: Writer, space: str, source: Value, length: int, group: str, address: str) -> str:
-    name = _mover(out, "st", space, source.dtype, length)
+    name = mover(out, "st", space, source.dtype, length)
     if length * source.dtype.bits < 32:
         return f"{name}({address}, {out.element(source, group)});"
     return f"{name}({address}, &{out.word(source, scaled(group, length // per_word(source.dtype)))});"

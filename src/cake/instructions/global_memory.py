@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cake.instructions import access
-from cake.instructions.ctext import grouped, lookup, scaled, total
-from cake.instructions.scalar import check_broadcast
+from cake.instructions.ctext import c_type, grouped, lookup, scaled, total
+from cake.instructions.scalar import check_broadcast, emit_pin
 from cake.ir.diagnostics import TYPE, require
-from cake.ir.dtypes import boolean, i64
+from cake.ir.dtypes import boolean, i64, u32
 from cake.ir.effects import Effect, GlobalAccess, Mode
 from cake.ir.expr import TRUE, Expr, Value, leaves
 from cake.ir.facts import Spread
@@ -75,6 +75,9 @@ def global_addresses(
     )
     base = out.pointer(tensor, length * tensor.dtype.size)
     out.line(f"auto* first = {total(base, *(offset(axis, f'at{axis}') for axis in range(len(strides))))};")
+    if data.slots > 2 * length:
+        # Left to itself, the compiler computes this address again under each access's condition.
+        out.line('asm("" : "+l"(first));')
 
     def nth(i: str) -> tuple[str, str]:
         moves = {axis: lookup(table, i) for axis, table in steps.items()}
@@ -142,15 +145,24 @@ class LoadGlobal(Instruction):
         length = global_vector_length(self.window, self.result, self.mask, out.facts.divides)
         space = "relaxed.gpu.global" if self.coherent else "global"
         out.compute(self.result, self.other, declare=True)
-        _emit_each(
-            out,
-            self.window,
-            self.result,
-            self.mask,
-            length,
-            lambda i, at: access.load_text(out, space, self.result, length, i, at),
-            writes=False,
-        )
+        if self.result.slots == 1 or length * self.result.dtype.bits >= 32:
+            self._emit_loads(out, space, self.result, length)
+            return
+        # Packing each element as it arrives would make every load wait for the one before.
+        parts = Value("parts", u32, self.result.layout)
+        with out.block():
+            out.fill(parts, lambda i: out.element(self.result, i), declare=True)
+            self._emit_loads(out, space, parts, length)
+            emit_pin(out, parts)
+            out.fill(self.result, lambda i: f"({c_type(self.result.dtype)}){out.element(parts, i)}", declare=False)
+
+    def _emit_loads(self, out: Writer, space: str, into: Value, length: int) -> None:
+        def load(i: str, at: str) -> str:
+            if into is self.result:
+                return access.load_text(out, space, into, length, i, at)
+            return out.set_element(into, i, f"{access.mover(out, 'ld', space, self.result.dtype, 1)}({at})")
+
+        _emit_each(out, self.window, self.result, self.mask, length, load, writes=False)
 
     def cost(self) -> dict[str, float]:
         return _cost(self.window, self.result, self.mask)
