@@ -16,8 +16,8 @@ __version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> Any:
-    if name == "kernels":
-        return import_module("cake.kernels")
+    if name in ("kernels", "debug"):
+        return import_module(f"cake.{name}")
     if name == "__all__" or not (name.startswith("_") or find_spec(f"cake.{name}")):
         public = import_module("cake._public")
         globals().update({key: getattr(public, key) for key in public.__all__}, __all__=public.__all__)
@@ -27,4 +27,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted([*__getattr__("__all__"), "kernels"])
+    return sorted([*__getattr__("__all__"), "kernels", "debug"])

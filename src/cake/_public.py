@@ -32,6 +32,7 @@ from cake.language.control import (
     warp,
     when,
 )
+from cake.language.debugging import ensure, show
 from cake.language.functions import (
     ballot,
     cdiv,
@@ -115,6 +116,7 @@ __all__ = [
     "e4m3",
     "e5m2",
     "empty",
+    "ensure",
     "exp",
     "exp2",
     "f16",
@@ -162,6 +164,7 @@ __all__ = [
     "schedule",
     "scratch",
     "shared",
+    "show",
     "shuffle",
     "sin",
     "sm_count",

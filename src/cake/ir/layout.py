@@ -100,6 +100,11 @@ class Layout(Node):
         return "partial" in self.extents
 
     @property
+    def is_matrix(self) -> bool:
+        """Whether each element has one value, whichever thread holds it."""
+        return self.kind != "private" and not self.is_partial
+
+    @property
     def T(self) -> Layout:
         return replace(self, transposed=not self.transposed)
 

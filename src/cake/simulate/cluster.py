@@ -91,11 +91,12 @@ class Cluster:
             agent.instruction = instruction
             if not instruction.effects:
                 instruction.simulate(agent)
-                if agent.exited:
-                    break
                 continue
+            self.launch.reached(agent, instruction)
             self._check(agent, instruction)
             instruction.simulate(agent)
+            if agent.exited:
+                break
             for effect in instruction.effects:
                 condition = self._apply(agent, effect)
                 if condition and (hostile or not condition()):
@@ -259,7 +260,7 @@ class Cluster:
         if meeting.threads != scope.threads and meeting.arrived:
             raise error(
                 faults.BARRIER_MISUSE,
-                f"hardware barrier {scope.first + stage} is gathering {meeting.threads} threads and {scope.threads} at once",
+                f"barrier id {scope.first + stage} is gathering {meeting.threads} threads and {scope.threads} at once",
             )
         meeting.threads = scope.threads
         return meeting

@@ -74,6 +74,9 @@ class Launch:
     def wrote(self, tensor: Tensor, index: Any, instruction: Instruction | None, by: SimulatedThreads) -> None:
         """Told of every write to global memory."""
 
+    def reached(self, threads: SimulatedThreads, instruction: Instruction) -> None:
+        """Told of every instruction that has effects."""
+
     def show(self, shown: Shown) -> None:
         print(shown)
 

@@ -29,14 +29,10 @@ class Shown:
         return f"{self.where}: block {self.block} {self.role}[{self.copy}]: {self.label} ={body}"
 
 
-def is_matrix(value: Value) -> bool:
-    return bool(value.layout and value.layout.kind != "private" and not value.layout.is_partial)
-
-
 def assemble(value: Value, role_threads: int, threads: np.ndarray, registers: np.ndarray) -> np.ma.MaskedArray:
     """From the [threads, slots] of some of a role's threads. A layout narrower than the role gives several matrices."""
     layout = value.layout
-    if not layout or not is_matrix(value):
+    if not layout or not layout.is_matrix:
         whole = np.ma.masked_all((role_threads, value.slots), registers.dtype)
         whole[threads] = registers
         return whole if layout else whole[:, 0]
@@ -44,10 +40,3 @@ def assemble(value: Value, role_threads: int, threads: np.ndarray, registers: np
     places = layout.positions[threads % layout.threads]
     whole[threads[:, None] // layout.threads, places[..., 0], places[..., 1]] = registers
     return whole[0] if len(whole) == 1 else whole
-
-
-def element_name(value: Value, thread: int, slot: int) -> str:
-    """Which element one of a role's threads holds in a slot."""
-    if value.layout and is_matrix(value):
-        return f"element {value.layout.positions[thread % value.layout.threads, slot].tolist()}"
-    return f"register {slot} of thread {thread}" if value.layout else f"thread {thread}"

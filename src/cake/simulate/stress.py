@@ -1,4 +1,4 @@
-"""Running a program under many timings, and naming the first element that comes out wrong and the line that wrote it."""
+"""Running a program under many timings, and naming the first wrong element and the line that wrote it."""
 
 from __future__ import annotations
 

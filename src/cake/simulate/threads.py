@@ -192,7 +192,7 @@ class SimulatedThreads(Threads):
         self.transfers[thread] = transfer
 
     def enqueue(self, queue: str, work: Work, thread: int | None = None) -> None:
-        """Do `work` at some time before its group leaves the queue. What it returns, if anything, is its writing half."""
+        """Do `work` before its group leaves the queue. What it returns, if anything, is its writing half."""
         self.queues.add(queue, work, self.active if thread is None else np.arange(self.count) == thread)
         if self.cluster.timing.completes_now():
             self.queues.finish(queue)

@@ -1,0 +1,274 @@
+"""Mutation testing of the verifier, over every schedule in the library.
+
+    python benchmarks/mutants.py --results mutants.jsonl            # on the CPU; exits 1 if a wrong mutant is accepted
+    python benchmarks/mutants.py --results mutants.jsonl --gpu 60   # then run 60 of the proved ones on a GPU
+
+The hostile simulator judges each mutant, independently of the verifier. A second run with the same results file
+verifies everything again, and simulates only the mutants that are new.
+"""
+
+import argparse
+import hashlib
+import json
+import multiprocessing
+import random
+import signal
+import sys
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from cake.cli.output import table
+from cake.debug.mutation import mutations, shuffled
+from cake.debug.trials import SM_COUNT, random_arguments, small_shape
+from cake.ir.diagnostics import CATALOGUE, ScheduleError
+from cake.ir.text import to_text
+from cake.kernels import catalog
+from cake.runtime.compiler import compile_many
+from cake.runtime.device import current_device
+from cake.runtime.executable import Executable
+from cake.simulate.stress import WatchedLaunch, differs, first_failure
+from cake.verify import check
+
+VERSION = 1
+TIMINGS = ["late", *range(12), "early"]
+TIMINGS_IF_REFUSED = 7
+"""A refused mutant only needs simulating to say whether the refusal was needed."""
+CPU_SECONDS = 60
+"""A mutant whose simulation takes longer counts as stuck."""
+MAX_STATIC = 256
+
+
+class Unusable(Exception):
+    pass
+
+
+@dataclass
+class Subject:
+    """A library schedule with one choice of its parameters."""
+
+    name: str
+    parameters: dict
+    shape: dict | None = None
+
+    def __str__(self):
+        return " ".join([self.name, *(f"{key}={value}" for key, value in self.parameters.items())])
+
+    @cached_property
+    def program(self):
+        schedule = catalog.schedule_named(self.name)
+        smaller = {dim: min(schedule.example[dim], MAX_STATIC) for dim in schedule.static}
+        try:
+            return schedule.trace(smaller, parameters=self.parameters)
+        except ScheduleError:
+            return schedule.trace(parameters=self.parameters)
+
+    @cached_property
+    def inputs(self):
+        """A workload with the same arguments knows what valid offsets and indices look like."""
+        names = [item.name for item in self.program.arguments]
+        for workload in catalog.workloads().values():
+            if list(workload.arguments) == names and set(workload.shape) <= set(dict(self.program.example)):
+                return lambda shape, found=workload: found.draw(next(iter(found.inputs)), shape, 0)
+        return None
+
+    def prepare(self):
+        """Find a shape, and the outputs on which the schedule agrees with itself: atomics may reorder the others."""
+        try:
+            if not mutations(self.program):
+                raise Unusable("it has no synchronization")
+            if (verdict := check(self.program).verdict) == "error":
+                raise Unusable("the verifier refuses it unchanged")
+            self.shape = self.shape or small_shape(self.program, self.inputs)
+            self.arguments = random_arguments(self.program, self.shape, self.inputs)
+            runs = [WatchedLaunch(self.program, self.arguments, SM_COUNT, timing) for timing in TIMINGS[:5]]
+            for run in runs:
+                run.run()
+        except (ScheduleError, ValueError) as problem:
+            raise Unusable(str(problem).splitlines()[0]) from None
+        self.expected = {
+            name: runs[0].arrays[name]
+            for name, tensor in runs[0].outputs.items()
+            if not any(differs(tensor, run.arrays[name], runs[0].arrays[name], None).any() for run in runs[1:])
+        }
+        if not any(np.isfinite(array.astype(np.float64)).any() for array in self.expected.values()):
+            raise Unusable("on random inputs, no output is finite and the same under every timing")
+        return verdict
+
+    def simulated(self, mutant, timings):
+        """`right`, `wrong` or `stuck`, and the simulator's words."""
+
+        def give_up(*_):
+            raise TimeoutError
+
+        signal.signal(signal.SIGVTALRM, give_up)
+        signal.setitimer(signal.ITIMER_VIRTUAL, CPU_SECONDS)
+        try:
+            found = first_failure(mutant, self.arguments, self.expected, choices=timings, sm_count=SM_COUNT)
+        except TimeoutError:
+            return "stuck", "the simulation did not end"
+        finally:
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        if not found:
+            return "right", ""
+        return "stuck" if found.code.id in ("R001", "R007") else "wrong", f"{found.code.id} {found.message}"
+
+
+def subjects(variants=0, seed=0):
+    """Every schedule with its defaults, and then with up to `variants` other values of one tunable parameter."""
+    library = catalog.schedules()
+    yield from (Subject(name, {}) for name in library)
+    for name, schedule in library.items():
+        others = [{key: value} for key, values in schedule.signature.tunable.items() for value in values[1:]]
+        yield from (Subject(name, each) for each in random.Random(seed).sample(others, min(variants, len(others))))
+
+
+def digest(program, shape):
+    return hashlib.sha256(f"{to_text(program)}{shape}".encode()).hexdigest()[:16]
+
+
+def judged(subject, count, seed=0, known=None):
+    """A row for each of up to `count` distinct mutants of a prepared subject."""
+    choices, seen = shuffled(mutations(subject.program), seed), {digest(subject.program, subject.shape)}
+    for mutation in choices:
+        if len(seen) > count:
+            return
+        mutant = mutation.apply()
+        if not mutant or (key := digest(mutant, subject.shape)) in seen:
+            continue
+        seen.add(key)
+        report, row = check(mutant), (known or {}).get(key, {"simulator": "right", "why": "", "timings": 0})
+        timings = TIMINGS[: TIMINGS_IF_REFUSED if report.errors else None]
+        if row["simulator"] == "right" and row["timings"] < len(timings):
+            outcome, why = subject.simulated(mutant, timings[row["timings"] :])
+            row = {"simulator": outcome, "why": why, "timings": len(timings)}
+        yield {
+            **row,
+            "version": VERSION,
+            "key": key,
+            "schedule": subject.name,
+            "parameters": subject.parameters,
+            "shape": subject.shape,
+            "kind": mutation.kind,
+            "mutation": mutation.name,
+            "verdict": report.verdict,
+            "code": report.errors[0].code.id if report.errors else None,
+        }
+
+
+def missed(rows):
+    return [row for row in rows if row["simulator"] != "right" and row["verdict"] != "error"]
+
+
+def summary(rows):
+    def counts(chosen):
+        bad, harmless = ([row for row in chosen if (row["simulator"] == "right") == side] for side in (False, True))
+        return [len(chosen), len(bad), len(missed(bad)), len(harmless), sum(bool(row["code"]) for row in harmless)]
+
+    parts = []
+    for field in ("schedule", "kind"):
+        groups = defaultdict(list)
+        for row in rows:
+            groups[row[field]].append(row)
+        header = [field, "mutants", "wrong or stuck", "of those, accepted", "others", "of those, refused"]
+        parts.append(table(header, [[key, *counts(chosen)] for key, chosen in (*groups.items(), ("all", rows))]))
+    reasons = Counter(row["code"] for row in rows if row["code"] and row["simulator"] == "right")
+    lines = [[code, CATALOGUE[code].title, count] for code, count in reasons.most_common()]
+    parts.append(table(["code", "why the others were refused", "mutants"], lines, left=2))
+    parts.append(f"verdicts: {dict(Counter(row['verdict'] for row in rows))}")
+    parts += [f"MISSED {row['schedule']} {row['parameters']} {row['mutation']}\n  {row['why']}" for row in missed(rows)]
+    return "\n\n".join(parts)
+
+
+def read_rows(path):
+    rows = [json.loads(line) for line in path.read_text().splitlines(keepends=True) if line.endswith("\n")]
+    if any(row.get("version") != VERSION for row in rows):
+        sys.exit(f"{path} was written by another version of this script: remove it")
+    return list({row["key"]: row for row in rows}.values())
+
+
+def on_cpu(options):
+    known = {row["key"]: row for row in read_rows(options.results)} if options.results.exists() else {}
+    rows, shapes = [], {str(Subject(row["schedule"], row["parameters"])): row["shape"] for row in known.values()}
+    with options.results.open("a") as results:
+        for subject in subjects(options.variants, options.seed):
+            if options.only and subject.name not in options.only:
+                continue
+            subject.shape = shapes.get(str(subject))
+            try:
+                verdict = subject.prepare()
+            except Unusable as reason:
+                print(f"{subject}: left out: {reason}", flush=True)
+                continue
+            print(f"{subject}: {verdict}, simulated at {subject.shape}", flush=True)
+            for row in judged(subject, options.count, options.seed, known):
+                rows.append(row)
+                print(json.dumps(row), file=results, flush=True)
+    print(f"\n{summary(rows)}")
+    return not missed(rows)
+
+
+def proved_again(row):
+    """The mutant, only if it is still the one that was simulated, and still proved: no other may be launched."""
+    subject = Subject(row["schedule"], row["parameters"])
+    for mutation in mutations(subject.program):
+        mutant = mutation.name == row["mutation"] and mutation.apply()
+        if mutant and digest(mutant, row["shape"]) == row["key"] and check(mutant).verdict == "proved":
+            compile_many([subject.program, mutant], workers=1)
+            return mutant
+    return None
+
+
+def gpu_outputs(program, arguments):
+    copies = WatchedLaunch(program, arguments, SM_COUNT, "late")
+    Executable(program).launch(
+        *(copies.arrays.get(item.name, given) for item, given in zip(program.arguments, arguments, strict=True))
+    )
+    return {tensor: copies.arrays[name] for name, tensor in copies.outputs.items()}
+
+
+def gpu_references(subject, shape):
+    """The unchanged schedule's repeatable outputs, at the simulated shape and at one that fills more of the card."""
+    example, cases = dict(subject.program.example), []
+    for factor in (1, 3):
+        scaled = {name: min(size * factor, example[name]) for name, size in shape.items()}
+        arguments = random_arguments(subject.program, scaled, subject.inputs)
+        first, second = (gpu_outputs(subject.program, arguments) for _ in range(2))
+        cases.append(
+            (arguments, {key: out for key, out in first.items() if not differs(key, second[key], out, None).any()})
+        )
+    return cases
+
+
+def on_gpu(options):
+    rows = [row for row in read_rows(options.results) if (row["verdict"], row["simulator"]) == ("proved", "right")]
+    rows = random.Random(options.seed).sample(rows, min(options.gpu, len(rows)))
+    with multiprocessing.get_context("fork").Pool() as pool:
+        mutants = pool.map(proved_again, rows, chunksize=1)
+    references, outcomes = {}, Counter()
+    for row, mutant in zip(rows, mutants, strict=True):
+        subject, outcome = Subject(row["schedule"], row["parameters"]), "changed since, so not launched"
+        if mutant:
+            cases = references[str(subject)] = references.get(str(subject)) or gpu_references(subject, row["shape"])
+            runs = [(gpu_outputs(mutant, arguments), wanted) for arguments, wanted in cases]
+            wrong = any(differs(key, got[key], out, None).any() for got, wanted in runs for key, out in wanted.items())
+            outcome = "WRONG" if wrong else "right"
+        outcomes[outcome] += 1
+        print(f"{outcome}: {subject} {row['mutation']}", flush=True)
+    print(f"{current_device().name}: {dict(outcomes)}")
+    return outcomes["right"] > 0 and not outcomes["WRONG"]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--results", type=Path, required=True, help="a row is appended for each mutant")
+    parser.add_argument("--count", type=int, default=100, help="mutants of each schedule and variant, at most")
+    parser.add_argument("--variants", type=int, default=0, help="other parameter values to try for each schedule")
+    parser.add_argument("--only", nargs="+", metavar="SCHEDULE")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--gpu", type=int, metavar="N", help="launch N of the proved mutants in the results")
+    options = parser.parse_args()
+    sys.exit(0 if (on_gpu if options.gpu else on_cpu)(options) else 1)
