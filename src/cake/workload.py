@@ -87,7 +87,7 @@ class Workload:
     error: Callable[[Arrays, Arrays, Arrays], float] = relative_error
     """Takes the inputs, the reference's outputs and the candidate's, and must not exceed `tolerance`."""
     library: Literal["numpy", "torch", "either"] = "numpy"
-    """The arrays that `inputs`, `reference` and `error` work on. Unless it is NumPy, they run on the GPU if they can."""
+    """The arrays that `inputs`, `reference` and `error` work on. Unless it is NumPy, they use the GPU if any."""
     target: str = "sm_90a"
     baselines: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     """Each takes what is read, as torch tensors on the GPU. Speed-ups are against the first that is installed."""

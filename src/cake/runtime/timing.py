@@ -117,6 +117,15 @@ def measure(
     return timings
 
 
+def time_each(calls: Sequence[Call]) -> tuple[list[float], Method]:
+    """The GPU time of each call, made exactly once, for a caller that checks what every timed call wrote."""
+    device, cupti = current_device(), torch_has_gpu()
+    with device.current():
+        bench = _benches.get(device) or _benches.setdefault(device, _Bench(device))
+        traces = _trace(bench, calls, attempts=1) if cupti else _between_events(bench, calls)
+    return [*map(busy_time, traces)], "cupti" if cupti else "events"
+
+
 def host_time(call: Call, *, burst: int = 50, repeats: int = 21) -> float:
     """Microseconds on the host for each of several calls in a row, too few to fill the GPU's queue."""
     device, samples = current_device(), []

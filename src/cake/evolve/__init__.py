@@ -1,0 +1,1 @@
+"""Evolving kernels for a workload, and the harness with them."""

@@ -1,0 +1,147 @@
+"""Finding a workload, and carrying it as text to other processes and machines."""
+
+from __future__ import annotations
+
+import ast
+import hashlib
+import importlib
+import inspect
+import linecache
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+
+import numpy as np
+
+from cake import loading
+from cake.evolve.records import Candidate
+from cake.schedules import Schedule
+from cake.workload import Workload
+
+
+@dataclass(frozen=True)
+class Contract:
+    """A workload as a run holds it. Its text is frozen, so editing the file cannot change a run that has begun."""
+
+    name: str
+    source: str
+    file: str = ""
+    """Where a user's contract was read. Empty for the library's."""
+
+    @property
+    def workload(self) -> Workload:
+        return _workload_in(_executed(self.source, self.file), self.name, self.file or self.name)
+
+
+def find_contract(reference: str) -> Contract:
+    """`file.py[:name]`, or a name from `cake list`."""
+    file, _, name = reference.rpartition(":") if ".py:" in reference else (reference, "", "")
+    if file.endswith(".py"):
+        path = Path(file).expanduser().resolve()
+        return Contract(_workload_in(loading.run_file(path), name, file).name, path.read_text("utf-8-sig"), str(path))
+    from cake.kernels import catalog
+
+    home = sys.modules[_home_of(catalog.workload_named(reference))]
+    return Contract(reference, _with_references(inspect.getsource(home)))
+
+
+def _home_of(workload: Workload) -> str:
+    return next(
+        name
+        for name, module in list(sys.modules.items())
+        if name.startswith("cake.kernels.") and any(each is workload for each in vars(module).get("WORKLOADS", ()))
+    )
+
+
+def _with_references(source: str) -> str:
+    """A library contract with its `reference.py` written into it, so that it loads where the library is absent."""
+    lines = source.splitlines(keepends=True)
+    for node in reversed(ast.parse(source).body):
+        module = (node.module or "") if isinstance(node, ast.ImportFrom) else ""
+        if module.startswith("cake.kernels.") and module.endswith(".reference"):
+            text = inspect.getsource(importlib.import_module(module)).replace(
+                "from __future__ import annotations\n", ""
+            )
+            aliases = [f"{each.asname} = {each.name}\n" for each in getattr(node, "names", ()) if each.asname]
+            lines[node.lineno - 1 : node.end_lineno] = ["\n", text, *aliases, "\n"]
+    return "".join(lines)
+
+
+@cache
+def _executed(source: str, file: str) -> ModuleType:
+    module = ModuleType(f"cake_contract_{hashlib.sha256(source.encode()).hexdigest()[:12]}")
+    module.__file__ = file or f"{module.__name__}.py"
+    sys.modules[module.__name__] = module
+    linecache.cache[module.__file__] = (len(source), None, source.splitlines(keepends=True), module.__file__)
+    if file and str(Path(file).parent) not in sys.path:
+        sys.path.append(str(Path(file).parent))
+    exec(compile(source, module.__file__, "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def _workload_in(module: ModuleType, name: str, where: str) -> Workload:
+    values = {**dict(enumerate(getattr(module, "WORKLOADS", ()))), **vars(module)}
+    found = {item.name: item for item in values.values() if isinstance(item, Workload)}
+    chosen = found.get(name) or values.get(name) if name else next(iter(found.values())) if len(found) == 1 else None
+    if not isinstance(chosen, Workload):
+        advice = f"add `:name` to choose among {', '.join(found)}" if found else "it defines no `cake.Workload`"
+        raise ValueError(f"{where}: {advice}")
+    return chosen
+
+
+def read_seed(reference: str, beside: str = "") -> tuple[Candidate, dict[str, str]]:
+    """The first candidate, and the sources of the neighbouring modules that it imports."""
+    file, _, entry = reference.rpartition(":") if ".py:" in reference else (reference, "", "")
+    if file.endswith((".py", ".cu")):
+        path = Path(beside).parent / Path(file).expanduser()
+        source = path.read_text("utf-8-sig")
+        return Candidate(source, entry, proposer="seed", note="the seed"), _neighbours(source, path.parent, {})
+    schedule = loading.load(reference)
+    if not isinstance(schedule, Schedule):
+        raise ValueError("a seed is a schedule's source or a library name, not an IR file")
+    home = sys.modules[schedule.function.__module__]
+    entry = next(name for name, item in vars(home).items() if getattr(item, "name", None) == schedule.name)
+    return Candidate(inspect.getsource(home), entry, proposer="seed", note="the seed"), {}
+
+
+def _neighbours(source: str, folder: Path, found: dict[str, str]) -> dict[str, str]:
+    for name in imported_modules(source):
+        if name not in found and (folder / f"{name}.py").is_file():
+            found[name] = (folder / f"{name}.py").read_text("utf-8-sig")
+            _neighbours(found[name], folder, found)
+    return found
+
+
+def imported_modules(source: str) -> Iterator[str]:
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError):
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module:
+            yield node.module
+
+
+def audit(workload: Workload) -> None:
+    """Refuse a contract that a kernel which does nothing would meet, or that the oracle itself would fail."""
+    from cake.evolve.cases import make_case, to_host
+
+    for position, distribution in enumerate(workload.inputs):
+        case = make_case(workload, distribution, workload.small_shapes[0], seed=position)
+        rounded = {name: to_host(want).astype(workload.dtype(name).storage) for name, want in case.expected.items()}
+        if (error := case.error(rounded)) > workload.tolerance:
+            raise ValueError(
+                f"the reference of `{workload.name}`, rounded to the output's type, is off by {error:.3g} on inputs "
+                f"`{distribution}`, so nothing can meet the tolerance of {workload.tolerance:.3g}"
+            )
+        idle = {name: case.inputs.get(name, np.zeros_like(array)) for name, array in rounded.items()}
+        if position == 0 and case.error(idle) <= workload.tolerance:
+            raise ValueError(
+                f"a kernel that writes zeros or nothing would meet `{workload.name}`: use a relative error, a tighter "
+                "tolerance or larger inputs"
+            )

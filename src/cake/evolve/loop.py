@@ -1,0 +1,120 @@
+"""The inner loop: generate, filter, evaluate, route. All of its state is in the run, so it resumes anywhere."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from cake.evolve import similarity
+from cake.evolve.contracts import Contract, audit, read_seed
+from cake.evolve.evaluator import Evaluator, write_best
+from cake.evolve.harness import Harness
+from cake.evolve.proposers import Proposer
+from cake.evolve.records import Arm, Candidate
+from cake.evolve.store import Entry, Run, Setup
+
+GENERATION, GAIN = 12, 0.01
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Each limit covers the whole run, before a resume too."""
+
+    candidates: int = 48
+    tokens: int | None = None
+    seconds: float | None = None
+    plateau: int = 36
+    """Stop once this many candidates in a row have not improved the best time by 1%."""
+    measured: int = 5
+    """How many of each generation go to the GPU."""
+
+
+def start(
+    folder: Path, contract: Contract, harness: Harness, *, seed: str | None, arm: Arm = "ir", **settings: object
+) -> Run:
+    """A new run. Without a seed it is a clean start: the library can be neither imported nor copied."""
+    audit(contract.workload)
+    first, modules = read_seed(seed, contract.file if seed == contract.workload.seed else "") if seed else (None, {})
+    forbidden = None if seed else similarity.library_fingerprints() if arm == "ir" else {}
+    setup = Setup(contract, arm, harness, modules, forbidden)
+    return Run.create(folder, setup, seed=first and asdict(first), **settings)
+
+
+def evolve(evaluator: Evaluator, proposer: Proposer, budget: Budget, *, gpu: bool) -> str:
+    """Work on the evaluator's run until something stops it, and say what did."""
+    run = evaluator.run
+    began = time.monotonic() - run.setting("seconds", 0)
+    if not len(run) and run.setting("seed"):
+        run.add(Candidate(**run.setting("seed")))
+    warming = evaluator.warm_up() if gpu else None
+    while True:
+        evaluator.screen()
+        if warming:
+            # The first generation is screened before anything waits for the GPU worker to start.
+            if len(run) > 1 or budget.candidates == 1 or not run.setting("seed"):
+                warming.result()
+                _measure_generation(evaluator, budget)
+        write_best(run)
+        run.set("seconds", time.monotonic() - began)
+        stopped = _reason_to_stop(run, budget, gpu)
+        if not stopped and not _generate(run, proposer, min(GENERATION, budget.candidates - len(run))):
+            stopped = "the proposer has nothing more to try"
+        if stopped:
+            break
+    if gpu:
+        _measure_generation(evaluator, budget)
+        evaluator.confirm()
+    return stopped
+
+
+def _generate(run: Run, proposer: Proposer, room: int) -> int:
+    new = (candidate for candidate in proposer.propose(run) if run.find(candidate) is None)
+    return len([run.add(candidate) for candidate in itertools.islice(new, room)])
+
+
+def _measure_generation(evaluator: Evaluator, budget: Budget) -> None:
+    """The choice is stored before it is measured, so that a resumed run finishes it and does not choose again."""
+    run = evaluator.run
+    entries, chosen = run.entries(), run.setting("shortlist", {"among": 0, "ids": []})
+    if chosen["among"] < len(entries):
+        unfinished = [id for id in chosen["ids"] if entries[id - 1].status == "passed"]
+        ids = unfinished + [entry.id for entry in shortlist(entries, budget.measured)]
+        chosen = {"among": len(entries), "ids": ids}
+        run.set("shortlist", chosen)
+    evaluator.measure([entry for entry in entries if entry.id in chosen["ids"] and entry.status == "passed"])
+
+
+def shortlist(entries: Sequence[Entry], count: int) -> list[Entry]:
+    """The seed, the model's favourites, and two that it may misjudge: an untried family and the leader's latest child."""
+    waiting = sorted((entry for entry in entries if entry.status == "passed"), key=lambda entry: entry.rank)
+    measured = sorted((entry for entry in entries if entry.time_us), key=lambda entry: entry.rank)
+    waiting = [entry for entry in waiting if not entry.slow] or waiting[: 0 if measured else 1]
+    tried = {entry.family for entry in measured}
+    seed = [entry for entry in entries if entry.candidate.proposer == "seed" and entry.status == "passed"]
+    favourites = waiting[: max(1, count - 2)]
+    rest = [entry for entry in waiting if entry not in favourites and entry not in seed]
+    novel = [entry for entry in rest if entry.family not in tried | {each.family for each in favourites}]
+    children = [entry for entry in reversed(rest) if measured and entry.candidate.parent == measured[0].id]
+    others = {entry.id: entry for entry in [*favourites, *novel[:1], *children[:1], *rest] if entry not in seed}
+    return [*seed, *list(others.values())[:count]]
+
+
+def _reason_to_stop(run: Run, budget: Budget, gpu: bool) -> str:
+    if len(run) >= budget.candidates:
+        return f"the budget of {budget.candidates} candidates is spent"
+    if budget.tokens is not None and run.tokens >= budget.tokens:
+        return f"the budget of {budget.tokens} tokens is spent"
+    if budget.seconds is not None and run.setting("seconds") >= budget.seconds:
+        return f"the budget of {budget.seconds:g} seconds is spent"
+    best, improved = math.inf, 0
+    for entry in run.entries():
+        time_us = entry.time_us if gpu else None if entry.slow else entry.estimate_us
+        if entry.valid and time_us and time_us < best * (1 - GAIN):
+            best, improved = time_us, entry.id
+    if len(run) - improved >= budget.plateau:
+        return f"a plateau: {len(run) - improved} candidates in a row gained less than {GAIN:.0%}"
+    return ""

@@ -1,0 +1,109 @@
+"""What passes between proposers, evaluators and the run store."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from cake.ir.diagnostics import Diagnostic
+
+Arm = Literal["ir", "cuda"]
+Status = Literal["proposed", "refused", "wrong", "passed", "failed", "measured"]
+"""`refused` by a check, `wrong` in its values, `passed` all that needs no GPU, `failed` on the GPU, or `measured`."""
+Stage = Literal["trace", "contract", "verify", "simulate", "compile", "gpu"]
+Route = Literal["candidate", "verifier", "cost", "vocabulary"]
+FILE_NAMES = {"ir": "candidate.py", "cuda": "candidate.cu"}
+
+
+@dataclass(frozen=True)
+class Candidate:
+    source: str
+    entry: str = ""
+    """The schedule's name in the source, if there are several."""
+    parameters: dict[str, int] = field(default_factory=dict)
+    """For each tunable parameter that is changed, the position of its value among the choices."""
+    parent: int | None = None
+    proposer: str = "agent"
+    note: str = ""
+
+    @property
+    def key(self) -> str:
+        return hashlib.sha256(
+            json.dumps([self.source, self.entry, sorted(self.parameters.items())]).encode()
+        ).hexdigest()
+
+
+@dataclass(frozen=True)
+class Finding:
+    stage: Stage
+    code: str
+    message: str
+    severity: str = "error"
+    line: int = 0
+    fix: str = ""
+    route: Route = "candidate"
+    """Who should learn from it, besides the candidate's author."""
+    details: dict[str, Any] = field(default_factory=dict)
+
+    @staticmethod
+    def of(stage: Stage, diagnostic: Diagnostic | dict[str, Any], route: Route = "candidate") -> Finding:
+        found = diagnostic.to_json() if isinstance(diagnostic, Diagnostic) else diagnostic
+
+        def own_line(places: list[Any]) -> int:
+            return next((int(at["line"]) for at in places if at["file"] in FILE_NAMES.values()), 0)
+
+        details = {key: found[key] for key in ("role", "resource", "stage", "shape") if found.get(key) is not None}
+        details |= {str(at["label"]): f"line {own_line([at])}" for at in found["related"] if own_line([at])}
+        code, message, severity, fix = (str(found[key])[:2000] for key in ("code", "message", "severity", "fix"))
+        return Finding(stage, code, message, severity, own_line([found, *found["called_from"]]), fix, route, details)
+
+    def describe(self, source: str = "") -> str:
+        lines = [f"{self.severity}[{self.code}] at {self.stage}: {self.message}"]
+        lines += [f"  line {self.line}: {text.strip()}" for text in source.splitlines()[self.line - 1 : self.line]]
+        lines += [f"  {key}: {value}" for key, value in self.details.items()]
+        return "\n".join(lines + [f"  fix: {self.fix}"] * bool(self.fix))
+
+
+class Refusal(Exception):
+    """A candidate has failed a stage."""
+
+    def __init__(self, *findings: Finding) -> None:
+        super().__init__(*findings)
+        self.findings = findings
+
+
+@dataclass
+class Screening:
+    """All that can be known of a candidate without a GPU."""
+
+    status: Status = "passed"
+    findings: list[Finding] = field(default_factory=list)
+    programs: list[str] = field(default_factory=list)
+    """The IR as JSON: at the timed shape, then at each small one."""
+    entry_point: str = ""
+    choices: dict[str, list[str]] = field(default_factory=dict)
+    """Each tunable parameter's values, as Python text. The first is in force unless the candidate changes it."""
+    family: str = ""
+    verdict: str = ""
+    estimate_us: float | None = None
+    bottleneck: str = ""
+    compiled: bool = False
+
+
+@dataclass(frozen=True)
+class Measurement:
+    status: Status
+    findings: tuple[Finding, ...] = ()
+    time_us: float | None = None
+    baseline: str = ""
+    baseline_us: float | None = None
+    error: float | None = None
+    card: str = ""
+    method: str = ""
+    samples_us: tuple[float, ...] = ()
+
+    @property
+    def speedup(self) -> float | None:
+        return self.baseline_us / self.time_us if self.baseline_us and self.time_us else None

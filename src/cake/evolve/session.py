@@ -1,0 +1,92 @@
+"""One call of `cake evolve`: finding or starting its run, choosing where it evaluates and who proposes."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from cake.evolve import loop
+from cake.evolve.contracts import find_contract
+from cake.evolve.evaluator import Evaluator, outcome
+from cake.evolve.harness import Versions
+from cake.evolve.proposers import Proposer, Search
+from cake.evolve.records import Arm
+from cake.evolve.store import FILE, Run
+from cake.evolve.workers import ClusterPool, LocalPool, Pool
+from cake.runtime.device import why_no_gpu
+from cake.runtime.driver import DeviceError
+
+
+@contextlib.contextmanager
+def open_pool(device: str | None, jobs: int | None = None, cluster: str | None = None) -> Iterator[tuple[Pool, bool]]:
+    """The workers, and whether they are to use a GPU."""
+    device = device or os.environ.get("CAKE_DEVICE", "").strip().lower()
+    if device not in ("", "sim", "cuda"):
+        raise ValueError(f"CAKE_DEVICE must be `cuda` or `sim`, not {device!r}")
+    with contextlib.closing(ClusterPool(cluster) if cluster else LocalPool(jobs)) as pool:
+        gpu = device != "sim" and pool.has_gpu()
+        if device == "cuda" and not gpu:
+            why = "no worker was started with `--resources GPU=1`" if cluster else why_no_gpu()
+            raise DeviceError(f"this needs a GPU, but {why}")
+        yield pool, gpu
+
+
+def default_folder(name: str, resume: bool) -> Path:
+    suffixes = (path.name.removeprefix(f"{name}-") for path in Path("runs").glob(f"{name}-*"))
+    latest = max((int(suffix) for suffix in suffixes if suffix.isdigit()), default=0)
+    return Path("runs") / f"{name}-{max(1, latest) if resume else latest + 1}"
+
+
+def evolve_workload(
+    workload: str,
+    limits: Mapping[str, Any],
+    *,
+    folder: Path | None = None,
+    resume: bool = False,
+    device: str | None = None,
+    seed: str | None = None,
+    arm: Arm = "ir",
+    model: Any = None,
+    base_url: str | None = None,
+    jobs: int | None = None,
+    cluster: str | None = None,
+    harness: Path | None = None,
+    tell: Callable[[str], None] = lambda _: None,
+) -> dict[str, Any]:
+    """`limits` are fields of `Budget`. Those left out keep the values that the run had."""
+    contract = find_contract(workload)
+    folder = folder or default_folder(contract.name, resume)
+    if base_url and not model:
+        raise ValueError("--base-url needs --model, the model's name on that server")
+    if model:
+        from cake.evolve.model import ModelProposer, connect
+
+        model = connect(model, base_url) if isinstance(model, str) else model
+    with open_pool(device, jobs, cluster) as (pool, gpu):
+        if resume and (folder / FILE).exists():
+            run = Run(folder)
+            if run.setup.contract.name != contract.name:
+                raise ValueError(f"{folder} is a run of `{run.setup.contract.name}`, not of `{contract.name}`")
+            if run.setup.contract.source != contract.source:
+                tell("The contract has changed since this run began. The run keeps the text that it began with.")
+        else:
+            if resume:
+                tell(f"{folder} holds no run yet, so a new one begins.")
+            seed = None if seed == "none" else seed or (contract.workload.seed if arm == "ir" else None)
+            if not seed and not model:
+                raise ValueError(
+                    "the built-in search needs a schedule to start from: give --seed, or start clean with --model or "
+                    "`cake workspace`"
+                )
+            run = loop.start(folder, contract, Versions(harness).load(), seed=seed, arm=arm)
+        with run.exclusive():
+            run.set("budget", {**run.setting("budget", {}), **limits})
+            budget, evaluator = loop.Budget(**run.setting("budget")), Evaluator(run, pool, tell)
+            proposer: Proposer = ModelProposer(model, evaluator, budget) if model else Search()
+            how = "timing on the GPU" if gpu else "no GPU: simulating and estimating"
+            tell(f"Evolving {contract.name} in {folder} with harness version {run.setup.harness.version}; {how}.")
+            stopped = loop.evolve(evaluator, proposer, budget, gpu=gpu)
+            return {**outcome(run), "stopped": stopped}

@@ -1,0 +1,301 @@
+"""A run on disk: one SQLite file with every candidate, finding, measurement and token.
+
+Each evaluation is one transaction, so a process that is killed leaves it either whole or absent.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import sqlite3
+import time
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from cake.evolve.contracts import Contract
+from cake.evolve.harness import Harness
+from cake.evolve.records import Arm, Candidate, Finding, Measurement, Screening, Status
+
+VERSION = 1
+FILE = "run.sqlite"
+SLOW_CODES = ("W301", "W303")
+_SCHEMA = """
+CREATE TABLE settings (name TEXT PRIMARY KEY, value TEXT NOT NULL);
+CREATE TABLE candidates (
+    id INTEGER PRIMARY KEY, key TEXT UNIQUE NOT NULL, parent INTEGER REFERENCES candidates, proposer TEXT, note TEXT,
+    source TEXT NOT NULL, entry TEXT, parameters TEXT, created REAL, tokens INTEGER, status TEXT DEFAULT 'proposed',
+    entry_point TEXT DEFAULT '', choices TEXT DEFAULT '{}', family TEXT DEFAULT '', verdict TEXT DEFAULT '', estimate_us REAL,
+    bottleneck TEXT DEFAULT '', compiled INTEGER DEFAULT 0, screened REAL);
+CREATE TABLE programs (candidate INTEGER PRIMARY KEY REFERENCES candidates, zipped_json BLOB NOT NULL);
+CREATE TABLE findings (
+    candidate INTEGER REFERENCES candidates, stage TEXT, code TEXT, message TEXT, severity TEXT, line INTEGER, fix TEXT,
+    route TEXT, details TEXT);
+CREATE TABLE measurements (
+    candidate INTEGER REFERENCES candidates, purpose TEXT, created REAL, status TEXT, time_us REAL, baseline TEXT,
+    baseline_us REAL, error REAL, card TEXT, method TEXT, samples_us TEXT, UNIQUE (candidate, purpose));
+CREATE TABLE tokens (created REAL, model TEXT, input INTEGER, output INTEGER);
+"""
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What is frozen when a run begins."""
+
+    contract: Contract
+    arm: Arm = "ir"
+    harness: Harness = field(default_factory=Harness)
+    modules: dict[str, str] = field(default_factory=dict)
+    """The sources of the seed's neighbours, which candidates may import."""
+    forbidden: dict[str, list[int]] | None = None
+    """For a clean start, the fingerprints of the library's functions."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A candidate, and all that is known of it."""
+
+    id: int
+    candidate: Candidate
+    status: Status
+    tokens: int
+    """How many the run had spent when this was proposed."""
+    entry_point: str
+    choices: dict[str, list[str]]
+    family: str
+    verdict: str
+    estimate_us: float | None
+    bottleneck: str
+    compiled: bool
+    findings: list[Finding]
+    measurement: Measurement | None
+    confirmation: Measurement | None
+
+    @property
+    def latest(self) -> Measurement | None:
+        return self.confirmation or self.measurement
+
+    @property
+    def time_us(self) -> float | None:
+        return self.latest.time_us if self.latest else None
+
+    @property
+    def valid(self) -> bool:
+        return self.status in ("passed", "measured")
+
+    @property
+    def slow(self) -> bool:
+        """It spills or serializes, which the cost model does not see."""
+        return any(found.code in SLOW_CODES for found in self.findings)
+
+    @property
+    def rank(self) -> tuple[int, float, int]:
+        """Lower is better: measured times, then estimates, then what the compiler warned of."""
+        if self.time_us:
+            return 0, self.time_us, self.id
+        return 1 + self.slow, self.estimate_us or float("inf"), self.id
+
+    @property
+    def changed(self) -> dict[str, str]:
+        return {name: self.choices[name][at] for name, at in self.candidate.parameters.items() if name in self.choices}
+
+    @property
+    def text(self) -> str:
+        """The candidate as one file, with its parameters set."""
+        settings = ", ".join(f"{name}={value}" for name, value in self.changed.items())
+        footer = f"\n\n{self.entry_point} = {self.entry_point}.with_parameters({settings})\n"
+        return self.candidate.source + footer * bool(settings)
+
+    def to_json(self) -> dict[str, Any]:
+        candidate, latest = self.candidate, self.latest
+        return {
+            "id": self.id,
+            "status": self.status,
+            "parent": candidate.parent,
+            "proposer": candidate.proposer,
+            "note": candidate.note,
+            "parameters": self.changed,
+            "family": self.family,
+            "verdict": self.verdict or None,
+            "tokens": self.tokens,
+            "estimate_us": self.estimate_us,
+            "bottleneck": self.bottleneck or None,
+            "time_us": self.time_us,
+            "speedup": latest.speedup if latest else None,
+            "findings": [asdict(found) for found in self.findings],
+        }
+
+
+class Run:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        if not (folder / FILE).is_file():
+            raise ValueError(f"{folder} holds no run")
+        self._db = sqlite3.connect(folder / FILE, timeout=60, check_same_thread=False)
+        self._db.row_factory = sqlite3.Row
+        try:
+            version = self._db.execute("PRAGMA user_version").fetchone()[0]
+            if version != VERSION:
+                raise ValueError(f"{folder / FILE} has schema version {version}, and this release reads {VERSION}")
+            stored = self.setting("setup")
+        except sqlite3.DatabaseError as problem:
+            raise ValueError(f"{folder / FILE} is damaged or not a run: {problem}") from None
+        parts = {"contract": Contract(**stored["contract"]), "harness": Harness.from_json(stored["harness"])}
+        self.setup = Setup(**{**stored, **parts})
+
+    @staticmethod
+    def create(folder: Path, setup: Setup, **settings: Any) -> Run:
+        if (folder / FILE).exists():
+            raise ValueError(f"{folder} already holds a run: continue it with --resume, or choose another folder")
+        folder.mkdir(parents=True, exist_ok=True)
+        partial = folder / f"{FILE}.partial"
+        partial.unlink(missing_ok=True)
+        with contextlib.closing(sqlite3.connect(partial)) as db:
+            db.executescript(f"BEGIN; {_SCHEMA} PRAGMA user_version = {VERSION}; COMMIT;")
+            rows = {"setup": {**asdict(setup), "harness": setup.harness.to_json()}, **settings}
+            with db:
+                db.executemany("INSERT INTO settings VALUES (?, ?)", [(key, json.dumps(rows[key])) for key in rows])
+        partial.replace(folder / FILE)
+        return Run(folder)
+
+    @contextlib.contextmanager
+    def exclusive(self, *, wait: bool = False) -> Iterator[None]:
+        """Two processes must not evaluate one run's candidates."""
+        with (self.folder / "lock").open("w") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            except BlockingIOError:
+                raise ValueError(f"another process is working on {self.folder}") from None
+            yield
+
+    def setting(self, name: str, default: Any = None) -> Any:
+        row = self._db.execute("SELECT value FROM settings WHERE name = ?", (name,)).fetchone()
+        return json.loads(row[0]) if row else default
+
+    def set(self, name: str, value: Any) -> None:
+        with self._db:
+            self._db.execute("INSERT OR REPLACE INTO settings VALUES (?, ?)", (name, json.dumps(value)))
+
+    def find(self, candidate: Candidate) -> int | None:
+        row = self._db.execute("SELECT id FROM candidates WHERE key = ?", (candidate.key,)).fetchone()
+        return row[0] if row else None
+
+    def add(self, candidate: Candidate) -> int:
+        row = {**asdict(candidate), "key": candidate.key, "created": time.time(), "tokens": self.tokens}
+        with self._db:
+            return self._insert("candidates", row)
+
+    def screened(self, id: int, screening: Screening) -> None:
+        row = {**vars(screening), "screened": time.time()}
+        findings, programs = row.pop("findings"), row.pop("programs")
+        with self._db:
+            columns = ", ".join(f"{name} = ?" for name in row)
+            self._db.execute(f"UPDATE candidates SET {columns} WHERE id = ?", (*map(_column, row.values()), id))
+            if programs:
+                self._insert("programs", {"candidate": id, "zipped_json": zlib.compress(json.dumps(programs).encode())})
+            self._add_findings(id, findings)
+
+    def measured(self, purpose: str, results: dict[int, Measurement]) -> None:
+        """`purpose` is `search`, or `confirm` for the second measurement that a winner needs."""
+        with self._db:
+            for id, measurement in results.items():
+                row = {**vars(measurement), "candidate": id, "purpose": purpose, "created": time.time()}
+                self._add_findings(id, row.pop("findings"))
+                self._db.execute("DELETE FROM measurements WHERE candidate = ? AND purpose = ?", (id, purpose))
+                self._insert("measurements", row)
+                self._db.execute("UPDATE candidates SET status = ? WHERE id = ?", (measurement.status, id))
+
+    def spend(self, model: str, input: int, output: int) -> None:
+        with self._db:
+            self._insert("tokens", {"created": time.time(), "model": model, "input": input, "output": output})
+
+    @property
+    def tokens(self) -> int:
+        return self._db.execute("SELECT COALESCE(SUM(input + output), 0) FROM tokens").fetchone()[0]
+
+    def __len__(self) -> int:
+        return self._db.execute("SELECT COUNT(*) FROM candidates").fetchone()[0]
+
+    def programs(self, id: int) -> list[str]:
+        row = self._db.execute("SELECT zipped_json FROM programs WHERE candidate = ?", (id,)).fetchone()
+        return json.loads(zlib.decompress(row[0])) if row else []
+
+    def entry(self, id: int) -> Entry:
+        found = self.entries(id)
+        if not found:
+            raise ValueError(f"{self.folder} has no candidate {id}")
+        return found[0]
+
+    def entries(self, only: int | None = None) -> list[Entry]:
+        def rows(table: str, column: str) -> Iterator[dict[str, Any]]:
+            query = f"SELECT * FROM {table} WHERE :only IS NULL OR {column} = :only ORDER BY rowid"
+            return map(dict, self._db.execute(query, {"only": only}).fetchall())
+
+        findings, measurements = defaultdict(list), {}
+        for row in rows("findings", "candidate"):
+            id, row["details"] = row.pop("candidate"), json.loads(row["details"])
+            findings[id].append(Finding(**row))
+        for row in rows("measurements", "candidate"):
+            key, _ = (row.pop("candidate"), row.pop("purpose")), row.pop("created")
+            measurements[key] = Measurement(**{**row, "samples_us": tuple(json.loads(row["samples_us"]))})
+        return [
+            Entry(
+                candidate=Candidate(
+                    row["source"],
+                    row["entry"],
+                    json.loads(row["parameters"]),
+                    row["parent"],
+                    row["proposer"],
+                    row["note"],
+                ),
+                choices=json.loads(row["choices"]),
+                compiled=bool(row["compiled"]),
+                findings=findings[row["id"]],
+                measurement=measurements.get((row["id"], "search")),
+                confirmation=measurements.get((row["id"], "confirm")),
+                **{
+                    key: row[key]
+                    for key in (
+                        "id",
+                        "status",
+                        "tokens",
+                        "entry_point",
+                        "family",
+                        "verdict",
+                        "estimate_us",
+                        "bottleneck",
+                    )
+                },
+            )
+            for row in rows("candidates", "id")
+        ]
+
+    def _add_findings(self, id: int, findings: Iterable[Finding]) -> None:
+        for found in findings:
+            self._insert("findings", {"candidate": id, **vars(found)})
+
+    def _insert(self, table: str, row: dict[str, Any]) -> int:
+        query = f"INSERT INTO {table} ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})"
+        return self._db.execute(query, [*map(_column, row.values())]).lastrowid or 0
+
+
+def _column(value: Any) -> Any:
+    return json.dumps(value, default=str) if isinstance(value, dict | list | tuple) else value
+
+
+def winner(entries: Iterable[Entry]) -> Entry | None:
+    """The best valid candidate. One that was measured twice comes before one that was measured once."""
+    valid = [entry for entry in entries if entry.valid]
+    return min(valid, key=lambda entry: (entry.confirmation is None, entry.rank), default=None)
+
+
+def population(entries: Iterable[Entry], size: int = 4) -> list[Entry]:
+    """The best candidate of each of the best few families."""
+    leaders: dict[str, Entry] = {}
+    for entry in sorted((entry for entry in entries if entry.valid), key=lambda entry: entry.rank):
+        leaders.setdefault(entry.family, entry)
+    return list(leaders.values())[:size]
