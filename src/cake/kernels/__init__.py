@@ -7,7 +7,12 @@ from typing import Any
 
 _HOMES = {
     "matmul": "gemm.api",
+    "chunk_kda": "kda.api",
+    "fused_recurrent_kda": "kda.api",
+    "flash_kda_fwd": "kda.api",
+    "patch_kimi_linear": "kda.kimi",
     "kmeans_assign": "clustering.api",
+    "knn": "neighbors.api",
 }
 """The module that defines each public name. It is imported on first use, and the name is then an ordinary attribute."""
 

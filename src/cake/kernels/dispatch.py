@@ -22,6 +22,7 @@ Box = Mapping[str, tuple[int, int]]
 
 FAMILIES = {
     "kmeans-assign": "cake.kernels.clustering.family:ASSIGN",
+    "knn": "cake.kernels.neighbors.family:KNN",
 }
 """The library's families, by workload. Each is imported when it is first asked for."""
 
