@@ -1,0 +1,114 @@
+"""What prefill and decode share: the activations, finding a sequence, and moving its state."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import cake
+from cake import Layout, Tensor, Tile, bf16, f16, f32, i32, i64
+
+B, T, H, HV, K, V, N, BOUNDS, POOL, ROWS, COLS = cake.dims("B T H HV K V N BOUNDS POOL ROWS COLS")
+Gate, Beta = cake.OneOf(bf16, f32, f16), cake.OneOf(bf16, f32, f16)
+Rate, Bias = cake.OneOf(f32, bf16, f16), cake.OneOf(f32, bf16, f16)
+Initial, Final = cake.OneOf(f32, bf16), cake.OneOf(f32, bf16)
+Offset, Slot = cake.OneOf(i64, i32), cake.OneOf(i32, i64)
+LOG2E = math.log2(math.e)
+NORM_EPSILON = 1e-6
+
+
+def sigmoid(x: Any) -> Any:
+    return cake.rcp(1.0 + cake.exp2(x * -LOG2E))
+
+
+def softplus_in_bits(x: Any) -> Any:
+    """`log2(1 + 2^x)`. Slow decay needs its small values to a relative error, which `log2` near 1 does not give."""
+    small = cake.exp2(-abs(x))
+    series = small * cake.fma(small, -LOG2E / 2, LOG2E)
+    return cake.maximum(x, 0.0) + cake.where(small < 2.0**-6, series, cake.log2(1.0 + small))
+
+
+def write_strength(beta: Any, ceiling: float | None) -> Any:
+    return beta.to(f32) if ceiling is None else sigmoid(beta.to(f32)) * ceiling
+
+
+def require_aligned(*tensors: Tensor | None) -> None:
+    for tensor in filter(None, tensors):
+        for stride in tensor.strides[:-1]:
+            cake.require(stride % (16 // tensor.dtype.size) == 0, "strides must be multiples of 16 bytes")
+
+
+def clamped(index: Any, low: Any, high: Any) -> Any:
+    return cake.minimum(cake.maximum(index, low), high).to(i32)
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """The rows of a batch or, with `offsets`, pieces of its one row. Bad offsets are clamped to the tensor."""
+
+    offsets: Tensor | None
+    batches: Any
+    tokens: Any
+
+    @property
+    def count(self) -> Any:
+        return self.offsets.shape[0] - 1 if self.offsets else self.batches
+
+    def span(self, sequence: Any) -> tuple[Any, Any, Any]:
+        """The row, the first token and the length. A sequence past the last is empty."""
+        if not self.offsets:
+            return sequence, 0, self.tokens
+        start = clamped(self.offsets[sequence], 0, self.tokens)
+        return 0, start, clamped(self.offsets[sequence + 1], start, self.tokens) - start
+
+    def longest_first(self, turn: Any) -> Any:
+        """The sequence whose turn it is, when each group of 32 is sorted by falling length."""
+        first, lane = turn // 32 * 32, cake.lane()
+        length, rank = self.span(first + lane)[2], cake.var(0)
+        for rival in cake.range(cake.minimum(self.count - first, 32)):
+            other = cake.shuffle(length, lane=rival)
+            rank += ((other > length) | ((other == length) & (rival < lane))).to(i32)
+        return first + 31 - cake.leading_zeros(cake.ballot((rank == turn % 32) & (first + lane < self.count)))
+
+    def pages_before(self, sequence: Any, page: int) -> Any:
+        """How many pages, whole or begun, the earlier sequences of its row have."""
+        if not self.offsets:
+            return 0
+        pages = cake.var(0)
+        for first in cake.range(0, sequence, 32):
+            earlier = first + cake.lane()
+            pages += cake.where(earlier < sequence, cake.cdiv(self.span(earlier)[2], page), 0)
+        return cake.warp_reduce("add", pages)
+
+
+def state_slot(slots: Tensor | None, pool: Tensor | None, sequence: Any) -> Any:
+    """Where a sequence's state is: -1, which reads zeros and writes nothing, if that is outside the pool."""
+    if not slots or not pool:
+        return sequence
+    slot = slots[sequence]
+    return cake.where((slot >= 0) & (slot < pool.shape[0]), slot, -1).to(i32)
+
+
+@dataclass(frozen=True)
+class StatePart:
+    """Some values of one head's state, held as a [value, key] tile however it is stored."""
+
+    head: Any
+    first_value: Any
+    v_first: bool
+
+    def _place(self, outer: tuple[Any, ...]) -> dict[str, Any]:
+        if self.v_first:
+            return {"at": (*outer, self.head, self.first_value, 0), "axes": (-2, -1)}
+        return {"at": (*outer, self.head, 0, self.first_value), "axes": (-1, -2)}
+
+    def load(self, states: Tensor | None, layout: Layout, *outer: Any) -> Tile:
+        return states.load(layout, **self._place(outer)).to(f32) if states else cake.zeros(f32, layout)
+
+    def store(self, states: Tensor, state: Tile, *outer: Any) -> None:
+        states.store(state.to(states.dtype), **self._place(outer))
+
+
+def require_state_shape(states: Tensor | None, keys: int, values: int, v_first: bool) -> None:
+    if states:
+        wanted = (values, keys) if v_first else (keys, values)
+        cake.require(states.shape[-2:] == wanted, "a state is [V, K] with `v_first`, and otherwise [K, V]")

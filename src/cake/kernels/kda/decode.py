@@ -1,0 +1,109 @@
+"""Decode: the token recurrence in float32. Each warp holds a few values of a state, and reads and writes them once."""
+
+import cake
+from cake import InOut, Out, Strided, Tensor, bf16, f32, tune
+from cake.kernels.kda import common
+from cake.kernels.kda.common import (
+    BOUNDS,
+    COLS,
+    HV,
+    LOG2E,
+    POOL,
+    ROWS,
+    B,
+    Beta,
+    Final,
+    Gate,
+    H,
+    Initial,
+    K,
+    N,
+    Offset,
+    Slot,
+    T,
+    V,
+)
+
+Input = cake.OneOf(bf16, cake.f16, f32)
+EXAMPLE = {
+    "B": 32,
+    "T": 1,
+    "H": 32,
+    "HV": 32,
+    "K": 128,
+    "V": 128,
+    "N": 32,
+    "BOUNDS": 33,
+    "POOL": 32,
+    "ROWS": 128,
+    "COLS": 128,
+}
+
+
+@cake.schedule(target="sm_90a", name="kda-decode", static=[H, HV, K, V, ROWS, COLS], example=EXAMPLE)
+def decode(
+    q: Strided[Tensor[Input, B, T, H, K]],
+    k: Strided[Tensor[Input, B, T, H, K]],
+    v: Strided[Tensor[Input, B, T, HV, V]],
+    g: Strided[Tensor[Gate, B, T, HV, K]],
+    beta: Strided[Tensor[Beta, B, T, HV]],
+    a_log: Tensor[common.Rate, HV] | None,
+    dt_bias: Tensor[common.Bias, HV, K] | None,
+    offsets: Tensor[Offset, BOUNDS] | None,
+    slots: Tensor[Slot, N] | None,
+    initial: Strided[Tensor[Initial, POOL, HV, ROWS, COLS]] | None,
+    final: Strided[InOut[Final, POOL, HV, ROWS, COLS]] | None,
+    out: Strided[Out[Input, B, T, HV, V]],
+    scale: f32,
+    *,
+    gate: str = "sigmoid",
+    lower_bound: float = -5.0,
+    beta_ceiling: float | None = 1.0,
+    normalize: bool = True,
+    v_first: bool = True,
+    held: int = tune(8, 4, 16),
+    warps: int = tune(4, 2, 8),
+) -> None:
+    """The arguments are those of `prefill`. A warp has `held` values."""
+    (batches, tokens, heads, keys), (value_heads, values) = q.shape, v.shape[2:]
+    cake.require(keys in (64, 128) and values % (held * warps) == 0, "K must be 64 or 128, and V whole blocks")
+    cake.require(value_heads % heads == 0, "HV must be a multiple of H")
+    common.require_aligned(q, k, g, initial, final)
+    for states in (initial, final):
+        common.require_state_shape(states, keys, values, v_first)
+    team = cake.role("team", warps=warps)
+    sequences, parts = common.Sequences(offsets, batches, tokens), values // (held * warps)
+    block = cake.grid(sequences.count * value_heads * parts)
+
+    with team:
+        sequence, head = block // (value_heads * parts), block // parts % value_heads
+        first_value = (block % parts * warps + cake.warp()) * held
+        layout = cake.blocked(held, keys, run=4, warps=1) if v_first else cake.blocked(keys, held, run=4, warps=1).T
+        part, slot = common.StatePart(head, first_value, v_first), common.state_slot(slots, initial or final, sequence)
+        batch, start, length = sequences.span(sequence)
+        state = part.load(initial, layout, slot)
+        log_rate = a_log[head].to(f32) if a_log else cake.var(0.0)
+        bias = dt_bias.load(layout.per_col, at=(head, 0)).to(f32) if dt_bias else 0.0
+
+        for token in cake.range(start, start + cake.shuffle(cake.var(length), lane=0)):
+            key_at, value_at = (batch, token, head // (value_heads // heads), 0), (batch, token, head, first_value)
+            query, key = (tensor.load(layout.per_col, at=key_at) for tensor in (q, k))
+            raw, raw_beta = g.load(layout.per_col, at=(batch, token, head, 0)), beta[batch, token, head]
+            value = v.load(layout.per_row, at=value_at)
+            query, key, raw, rate = query.to(f32), key.to(f32), raw.to(f32), cake.exp2(log_rate * LOG2E)
+            if gate == "sigmoid":
+                bits = common.sigmoid((raw + bias) * rate) * (lower_bound * LOG2E)
+            else:
+                bits = common.softplus_in_bits((raw + bias) * LOG2E) * -rate if gate == "softplus" else raw * LOG2E
+            state *= cake.exp2(bits)
+            key_norm, query_norm = (
+                cake.rsqrt((x * x).sum(axis=1) + common.NORM_EPSILON) if normalize else 1.0 for x in (key, query)
+            )
+            # The output is read from the old state, so that all the sums' shuffles overlap.
+            recalled, read, overlap = (state * key).sum(axis=1), (state * query).sum(axis=1), (query * key).sum(axis=1)
+            change = (value.to(f32) - recalled * key_norm) * (key_norm * common.write_strength(raw_beta, beta_ceiling))
+            state.set(cake.fma(change, key, state))
+            result = cake.fma(change, overlap, read) * (query_norm * scale)
+            out.store(cake.where(slot < 0, 0.0, result).to(out.dtype), at=value_at)
+        if final:
+            part.store(final, state, slot)

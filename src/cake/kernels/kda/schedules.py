@@ -1,0 +1,47 @@
+"""The family's schedules, and the forms of them that its workloads start from."""
+
+import cake
+from cake import Out, Tensor, bf16, f32
+from cake.kernels.kda.common import B, H, T
+from cake.kernels.kda.decode import decode
+from cake.kernels.kda.prefill import prefill
+
+SIZE = 128
+Tokens = Tensor[bf16, B, T, H, SIZE]
+
+
+@cake.program(target="sm_90a", name="kda-prefill-batch", example={"B": 1, "T": 8192, "H": 96})
+def prefill_batch(
+    q: Tokens,
+    k: Tokens,
+    v: Tokens,
+    g: Tokens,
+    beta: Tensor[bf16, B, T, H],
+    a_log: Tensor[f32, H],
+    dt_bias: Tensor[f32, H, SIZE],
+    initial: Tensor[f32, B, H, SIZE, SIZE],
+    out: Out[bf16, B, T, H, SIZE],
+    final: Out[f32, B, H, SIZE, SIZE],
+) -> None:
+    """Sequences of one length, a gate bounded by -5, every activation inside, and states as [V, K]."""
+    prefill(q, k, v, g, beta, a_log, dt_bias, None, None, initial, final, out, None, SIZE**-0.5)
+
+
+@cake.program(target="sm_90a", name="kda-decode-batch", static=[H], example={"B": 32, "T": 1, "H": 32})
+def decode_batch(
+    q: Tokens,
+    k: Tokens,
+    v: Tokens,
+    g: Tokens,
+    beta: Tensor[bf16, B, T, H],
+    a_log: Tensor[f32, H],
+    dt_bias: Tensor[f32, H, SIZE],
+    initial: Tensor[f32, B, H, SIZE, SIZE],
+    out: Out[bf16, B, T, H, SIZE],
+    final: Out[f32, B, H, SIZE, SIZE],
+) -> None:
+    """The same, token by token."""
+    decode(q, k, v, g, beta, a_log, dt_bias, None, None, initial, final, out, SIZE**-0.5)
+
+
+SCHEDULES = [prefill, decode, prefill_batch, decode_batch]
