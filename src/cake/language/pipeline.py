@@ -54,7 +54,7 @@ class _Side:
     signal: Barrier
     first_phase: int
     arrivals: dict[resources.Role, int] = field(default_factory=dict)
-    fences: list[Instruction] = field(default_factory=list)
+    fences: list[tuple[resources.Role, Instruction]] = field(default_factory=list)
 
 
 class Pipeline:
@@ -161,7 +161,7 @@ class Pipeline:
             f"`{role}` hands over slots of `{self._name}` from a leader in one place and from whole warps in another",
             "do it one way",
         )
-        side.fences.append(tracer.emit(Fence, "proxy"))
+        side.fences.append((role, tracer.emit(Fence, "proxy")))
         if leader:
             for rank in range(blocks):
                 (signal.on(rank) if blocks > 1 else signal).arrive(bytes=slot.bytes)
@@ -186,11 +186,10 @@ class Pipeline:
             declared = side.signal[0].ref.barrier
             trace.barriers[declared.name] = replace(declared, count=sum(side.arrivals.values()) or 1)
             # A proxy fence is only owed where ordinary accesses come before asynchronous ones.
-            if not (
-                any("generic" in kinds[role] for role in side.roles)
-                and any("async" in kinds[role] for role in other.roles + side.roles * (side is self._producers))
-            ):
-                trace.unneeded.update(map(id, side.fences))
+            followed = any("async" in kinds[role] for role in other.roles + side.roles * (side is self._producers))
+            trace.unneeded.update(
+                id(fence) for role, fence in side.fences if not (followed and "generic" in kinds[role])
+            )
 
     def _accesses(self, body: Body, role: resources.Role) -> list[str]:
         """The proxies through which a role touches this pipeline's memory, under any name."""
