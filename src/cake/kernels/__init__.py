@@ -12,6 +12,7 @@ _HOMES = {
     "flash_kda_fwd": "kda.api",
     "patch_kimi_linear": "kda.kimi",
     "kmeans_assign": "clustering.api",
+    "kmeans": "clustering.lloyd",
     "knn": "neighbors.api",
 }
 """The module that defines each public name. It is imported on first use, and the name is then an ordinary attribute."""
