@@ -16,8 +16,12 @@ from cake.cli.output import command
 COMMANDS = {
     "list": "listing",
     "check": "check",
+    "explain": "explain",
+    "simulate": "simulate",
     "emit": "emit",
     "bench": "bench",
+    "generalize": "generalize",
+    "export": "export",
 }
 """Each command's module, in the order of `cake --help`. It defines `run`, or a `typer.Typer` named `app`."""
 

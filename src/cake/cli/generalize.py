@@ -1,0 +1,134 @@
+"""`cake generalize`."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from cake.cli.evolve import Device, WorkloadName, tell
+from cake.cli.options import Json
+from cake.cli.output import Result, table
+
+if TYPE_CHECKING:
+    from cake.kernels.dispatch import Family
+    from cake.workload import Workload
+
+_BOUNDS = re.compile(r"(?P<quantity>\w+(?:\*\w+)*)=(?P<low>\d+):(?P<high>\d+)(?::(?P<step>[1-9]\d*))?")
+
+
+def run(
+    workload: WorkloadName,
+    seeds: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[SCHEDULE]...", help="The first is the fallback. Default: the library's, or the seed."),
+    ] = None,
+    domain: Annotated[
+        list[str] | None, typer.Option(metavar="N=1:4096,D=16:512:16", help="Least and greatest extents, and a step.")
+    ] = None,
+    shapes: Annotated[Path | None, typer.Option(metavar="FILE.csv", help="Shapes that matter most.")] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: WORKLOAD.dispatch.json.")
+    ] = None,
+    device: Device = None,
+    drawn: Annotated[
+        int | None, typer.Option(metavar="N", min=0, help="Random shapes to tune on. Default: 200; 12 without a GPU.")
+    ] = None,
+    unseen: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Shapes kept for the report. Default: 50; 4 without a GPU.")
+    ] = None,
+    routes: Annotated[int, typer.Option(metavar="N", min=1, help="Settings to try of each SCHEDULE.")] = 12,
+    seed: Annotated[int, typer.Option(help="For drawing shapes.")] = 0,
+    repeats: Annotated[int, typer.Option(min=1, help="Timed calls for each shape and route.")] = 3,
+    as_json: Json = False,
+) -> Result:
+    """Tune schedules over a domain of shapes, and write a dispatch table."""
+    from cake.evolve.contracts import find_contract
+    from cake.evolve.generalize import generalize
+    from cake.kernels.dispatch import describe
+    from cake.runtime.device import chosen_device
+    from cake.shapes import read_shapes
+
+    contract = find_contract(workload)
+    task, gpu = contract.workload, (device or chosen_device()) == "cuda"
+    output = output or Path(f"{task.name}.dispatch.json")
+    if output.is_dir() or not output.parent.is_dir():
+        raise ValueError(f"{output} is not a file in a folder that exists")
+    names = list(dict.fromkeys(dim for declared in task.tensors.values() for dim, _ in declared.terms if dim))
+    rows = read_shapes(shapes, names) if shapes else []
+    listed = [{dim: row.shape.get(dim, int(task.shape[dim])) for dim in names} for row in rows]
+    family = _family(task, contract.file, seeds or [], domain or [], listed, routes)
+    drawn, unseen = (200 if gpu else 12) if drawn is None else drawn, unseen or (50 if gpu else 4)
+    outcome = generalize(
+        family, task, listed, gpu=gpu, drawn=drawn, unseen=unseen, seed=seed, repeats=repeats, tell=tell
+    )
+    document = {"table": outcome.table.to_json(), "file": None, "faults": outcome.faults, **outcome.report}
+    if outcome.faults:
+        return Result(document, "\n".join([*outcome.faults, "No table was written."]), ok=False)
+    outcome.table.save(output)
+    rules = [(describe(rule.guard), rule.route) for rule in outcome.table.rules]
+    lines = [
+        *(f"dropped {reason}" for reason in outcome.report["dropped"]),
+        table(("guard", "route"), [*rules, ("otherwise", outcome.table.fallback)], left=2),
+        f"\n{_scores(outcome.report)}\n",
+        f"Geometric means, measured on {outcome.report['card']}." if gpu else "Geometric means, estimated: no GPU ran.",
+        f"Results were checked at {outcome.report['checked_shapes']} shapes. Wrote {output}.",
+    ]
+    return Result({**document, "file": output}, "\n".join(lines))
+
+
+def _scores(report: dict[str, Any]) -> str:
+    columns = {
+        "time_us": "table (us)",
+        "fallback_us": "fallback",
+        "best_route_us": "best route",
+        "wall_us": "wall clock",
+    }
+    rows = [
+        (name, score["shapes"], *(f"{score[key]:.1f}" if score[key] else "-" for key in columns))
+        for name in ("tuned", "unseen")
+        if (score := report[name])
+    ]
+    return table(("", "shapes", *columns.values()), rows)
+
+
+def _family(
+    workload: Workload, file: str, seeds: list[str], texts: list[str], listed: list[dict[str, int]], most: int
+) -> Family:
+    from cake import loading
+    from cake.evolve.generalize import family_of
+    from cake.schedules import Schedule
+
+    domain, multiples = _parse_domain(texts)
+    library = None if seeds or file else loading.family(workload.name)
+    if library:
+        known = family_of(workload, list(library.schedules.values()), domain, multiples, 1)
+        return replace(library, domain={**library.domain, **domain}, multiples={**library.multiples, **known.multiples})
+    if not seeds and not workload.seed:
+        raise ValueError(f"the workload `{workload.name}` has no seed: name the schedules to choose between")
+    beside = Path(file).parent if ".py" in (workload.seed or "") else Path()
+    schedules = [loading.load(reference) for reference in seeds or [str(beside / (workload.seed or ""))]]
+    for dim in listed[0] if listed else ():
+        sizes = [shape[dim] for shape in listed]
+        if min(sizes) < max(sizes) or sizes[0] != workload.shape[dim]:
+            domain.setdefault(dim, (min(sizes), max(sizes)))
+    if not domain:
+        raise ValueError("declare the shapes to serve, with --domain or --shapes")
+    if not all(isinstance(schedule, Schedule) for schedule in schedules):
+        raise ValueError("an IR file has no parameters left to tune: name its schedule")
+    return family_of(workload, [each for each in schedules if isinstance(each, Schedule)], domain, multiples, most)
+
+
+def _parse_domain(texts: list[str]) -> tuple[dict[str, tuple[int, int]], dict[str, int]]:
+    domain, multiples = {}, {}
+    for part in filter(None, re.split(r"[,;\s]+", re.sub(r"\s*([=:*])\s*", r"\1", " ".join(texts)))):
+        found = _BOUNDS.fullmatch(part)
+        if not found or not 0 < int(found["low"]) <= int(found["high"]) or found["quantity"] in domain:
+            raise ValueError(f"--domain gives each dimension once, like N=1:4096 or D=16:512:16, not {part!r}")
+        domain[found["quantity"]] = int(found["low"]), int(found["high"])
+        if found["step"]:
+            multiples[found["quantity"]] = int(found["step"])
+    return domain, multiples
