@@ -19,7 +19,11 @@ COMMANDS = {
     "explain": "explain",
     "simulate": "simulate",
     "emit": "emit",
+    "estimate": "estimate",
     "bench": "bench",
+    "profile": "profile",
+    "calibrate": "calibrate",
+    "report": "report",
     "generalize": "generalize",
     "export": "export",
 }

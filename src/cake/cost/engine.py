@@ -1,4 +1,4 @@
-"""Timing the events of one cluster's multiprocessors. Barriers are the machine's; each pipe serves in order of arrival."""
+"""Timing the events of one cluster's multiprocessors. Barriers are the machine's; pipes serve first comers first."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cake.cost.calibration import Rates
-from cake.cost.prices import DRAM, L2, PORT, RESOURCES, SHARED, TENSOR, Price, price, product_cycles
+from cake.cost.prices import DRAM, L2, PORT, RESOURCES, SCHEDULERS, SHARED, TENSOR, Price, price, product_cycles
 from cake.cost.steps import Product, Step, Transfer
 from cake.cost.walk import Event, Team
 from cake.ir import effects
@@ -52,8 +52,12 @@ class Seat:
 
 
 class Agent:
-    def __init__(self, team: Team, seat: Seat, free: list[float], order: int) -> None:
-        self.team, self.seat, self.free, self.order = team, seat, free, order
+    def __init__(self, team: Team, seat: Seat, schedulers: list[list[float]], first_warp: int, order: int) -> None:
+        """`schedulers` holds when each resource is next free; what they all share is kept by the first."""
+        self.team, self.seat, self.order, self.free = team, seat, order, schedulers[0]
+        self.schedulers = [
+            schedulers[(first_warp + n) % len(schedulers)] for n in range(len(team.warps))[: len(schedulers)]
+        ]
         self.position, self.time, self.rounds = 0, 0.0, seat.rounds
         self.event: Event | None = None
         self.reached = self.fed = self.worked = 0.0
@@ -91,11 +95,16 @@ class Engine:
         self.prices = [price(step, rates, not what_if.no_conflicts) for step in steps]
         if what_if.free_arithmetic:
             self.prices = [self._without_arithmetic(each) for each in self.prices]
-        free = [[0.0] * len(RESOURCES) for _ in range(kernel.cluster)]
+        # Where every team has a warp on each scheduler, one scheduler stands for all.
+        distinct = 1 if all(len(team.warps) == SCHEDULERS for team in teams) else SCHEDULERS
+        free = [[[0.0] * len(RESOURCES) for _ in range(distinct)] for _ in range(kernel.cluster)]
         self.agents: list[Agent] = []
-        for count in rounds:
+        for number, count in enumerate(rounds):
             seat = Seat(count)
-            seat.agents = [Agent(team, seat, free[team.rank], len(self.agents) + n) for n, team in enumerate(teams)]
+            seat.agents = [
+                Agent(team, seat, free[team.rank], number * kernel.warps + team.warps.start, len(self.agents) + n)
+                for n, team in enumerate(teams)
+            ]
             self.agents += seat.agents
         self._ready = [(0.0, agent.order) for agent in self.agents]
         self._counts = {each.offset + 8 * n: each.count for each in kernel.barriers for n in range(each.stages)}
@@ -115,7 +124,7 @@ class Engine:
     @staticmethod
     def _without_arithmetic(full: Price) -> Price:
         kept = tuple((pipe, need) for pipe, need in full.demands if pipe == TENSOR)
-        return Price(max([min(full.alone, BRIEF), *(4 * need for _, need in kept)]), kept)
+        return Price(max([min(full.alone, BRIEF), *(need for _, need in kept)]), kept)
 
     def run(self, budget: int) -> None:
         """Stop when all is done or after `budget` events."""
@@ -173,12 +182,18 @@ class Engine:
         for name in step.needs:
             now = max(now, agent.loaded.get(name, 0.0))
         alone, demands = self.prices[step.index]
-        slower = self.rates.beside_tensor if free[TENSOR] > now and not step.counts["warp_product"] else 1.0
-        end, scale = now + alone * slower, event.warps * slower
+        beside = agent.schedulers[0][TENSOR] > now and not step.counts["warp_product"]
+        slower = self.rates.beside_tensor if beside else 1.0
+        end = now + alone * slower
         for pipe, need in demands:
-            served = free[pipe] = max(free[pipe], now) + need * scale
-            if served > end and (alone > BRIEF or pipe == SHARED):
-                end = served
+            if pipe == SHARED:
+                free[pipe] = max(free[pipe], now) + need * event.warps
+                end = max(end, free[pipe])
+                continue
+            for own in agent.schedulers:
+                served = own[pipe] = max(own[pipe], now) + need * slower
+                if served > end and alone > BRIEF:
+                    end = served
         agent.fed, agent.worked = now, end
         return end
 
@@ -238,8 +253,10 @@ class Engine:
         agent.open[queue] = max(read, before[0]), max(done, before[1])
 
     def _multiply(self, agent: Agent, product: Product, _: Any, now: float) -> float:
-        rates, free = self.rates, agent.free
-        end = free[TENSOR] = max(free[TENSOR], now) + product_cycles(product, rates)
+        rates = self.rates
+        end = max(now, *(own[TENSOR] for own in agent.schedulers)) + product_cycles(product, rates)
+        for own in agent.schedulers:
+            own[TENSOR] = end
         self._join(agent, product.queue or "", end, end + rates.product_latency)
         return max(now, end - rates.product_queue)
 

@@ -147,7 +147,7 @@ class Adviser:
         few = launch.survey.blocks < launch.sm_count - launch.kernel.cluster
         yield Finding(
             "idle multiprocessors" if few else "ragged last wave",
-            f"{launch.survey.blocks} blocks leave {launch.sm_count} multiprocessors idle for "
+            f"{launch.survey.blocks} blocks divide the work unevenly: the mean multiprocessor idles for "
             f"{1 - launch.used:.0%} of the run",
             "use smaller tiles, or split the work so that it divides evenly",
             (launch.uneven_loop or launch.kernel).where,

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from cake.cost.calibration import Rates
 from cake.cost.engine import Agent, Engine, WhatIf, transfer_cycles
-from cake.cost.prices import PORT, RESOURCES, SHARED, TENSOR, product_cycles
+from cake.cost.prices import PORT, RESOURCES, SCHEDULERS, SHARED, TENSOR, product_cycles
 from cake.cost.steps import Outline, Product, Step, Transfer
 from cake.cost.survey import Survey
 from cake.cost.walk import Team
@@ -82,7 +82,8 @@ class Launch:
         """`written` names the tensors that earlier launches left in L2, if they fit."""
         self.survey, self.kernel, self.sm_count, self._written = survey, survey.kernel, sm_count, set(written)
         kernel = self.kernel
-        (x, y, z), self.evenness, self.uneven_loop = survey.balance()
+        self.block, self.evenness, self.uneven_loop = survey.balance()
+        x, y, z = self.block
         self.steps: list[Step] = []
         outlines = [Outline(survey, role, self.steps) for role in kernel.roles]
         self.teams = [
@@ -115,7 +116,7 @@ class Launch:
         return math.prod(shape_of(tensor, self.survey.symbols)) * tensor.dtype.size
 
     def _place_in_l2(self, rates: Rates) -> None:
-        """Each byte comes from DRAM once. If what is read again does not fit in L2, only blocks that run at once share."""
+        """Each byte comes from DRAM once. If a tensor does not fit in L2, only blocks that run at once share."""
         asked: dict[tuple[Tensor, bool], float] = defaultdict(float)
         for transfer, size in self.traffic.items():
             asked[transfer.access.window.tensor, transfer.access.mode == "read"] += size
@@ -123,7 +124,7 @@ class Launch:
         for transfer in self.traffic:
             tensor, reads = transfer.access.window.tensor, transfer.access.mode == "read"
             size, total = self.size(tensor), max(1.0, asked[tensor, reads])
-            once = 0.0 if tensor.name in self._written and size < capacity else min(1.0, size / total)
+            once = 0.0 if tensor.name in self._written and size < capacity else min(1 / transfer.sharers, size / total)
             spilled = min(1.0, max(0.0, size / capacity - 1))
             transfer.misses = once + spilled * max(0.0, 1 / transfer.sharers - once)
             if not reads:
@@ -173,7 +174,7 @@ class Launch:
         for team in self.teams:
             for step, warps in team.warp_times.items():
                 for pipe, need in engine.prices[step.index].demands:
-                    busy[pipe] += warps * need
+                    busy[pipe] += warps * need / (1 if pipe == SHARED else SCHEDULERS)
                 if isinstance(step.action, Product):
                     busy[TENSOR] += team.times[step] * rates.product * step.action.operations / 1024
                     busy[SHARED] += team.times[step] * rates.operand * step.action.operand_bytes / 128

@@ -12,11 +12,12 @@ from cake.cost.calibration import Calibration, Rates, calibration_for
 from cake.cost.hints import WORTHWHILE, Adviser, line_shares
 from cake.cost.launch import Launch, Outcome
 from cake.cost.prices import DRAM, L2, RESOURCES
-from cake.cost.result import Entry, Estimate, Hint, KernelEstimate, Span
+from cake.cost.result import Entry, Estimate, Hint, KernelEstimate, Span, line_of
 from cake.cost.steps import Product, Step, blocks_on
 from cake.cost.survey import Survey
 from cake.ir.diagnostics import Location
-from cake.ir.expr import Symbol, leaves
+from cake.ir.effects import Commits
+from cake.ir.expr import SMS, Symbol, leaves
 from cake.ir.launch import Symbols, check_requirements, example_symbols, shape_of
 from cake.ir.program import Program
 from cake.targets import target_named
@@ -50,30 +51,35 @@ def symbols_for(program: Program, shape: Shape | None, sm_count: int) -> Symbols
     return symbols
 
 
-def launches(
-    program: Program,
-    shape: Shape | None,
-    sm_count: int,
-    data: Mapping[str, Any] | None = None,
-    odds: Mapping[int, float] | None = None,
-) -> list[Launch]:
-    """All that does not depend on a calibration's rates."""
-    symbols, arrays = symbols_for(program, shape, sm_count), {}
-    tensors = {tensor.name: tensor for tensor in program.tensors}
-    for name, given in (data or {}).items():
+def checked_data(program: Program, symbols: Symbols, data: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    tensors, arrays = {tensor.name: tensor for tensor in program.tensors}, {}
+    for name, given in data.items():
         if name not in tensors:
             raise ValueError(f"{program.name} has no tensor {name}; it has {', '.join(tensors)}")
         arrays[name] = np.asarray(given, tensors[name].dtype.compute)
         if arrays[name].shape != (wanted := shape_of(tensors[name], symbols)):
             raise ValueError(f"`{name}` must have shape {wanted}, not {arrays[name].shape}")
-    found, written = [], set[str]()
+    return arrays
+
+
+def launches(
+    program: Program, symbols: Symbols, data: Mapping[str, Any] | None = None, odds: Mapping[int, float] | None = None
+) -> list[Launch]:
+    """All that does not depend on a calibration's rates."""
+    arrays, found, written = checked_data(program, symbols, data or {}), [], set[str]()
+    for line, mean in (odds or {}).items():
+        if not 0 <= mean <= 1e9:
+            raise ValueError(f"the body at line {line} cannot run {mean} times a visit")
     for kernel in program.kernels:
         survey = Survey(program, kernel, symbols, arrays)
         if survey.blocks:
-            with np.errstate(all="ignore"):
-                found.append(Launch(survey, target_named(program.target), sm_count, odds or {}, written))
+            found.append(Launch(survey, target_named(program.target), symbols[SMS.name], odds or {}, written))
             written |= {transfer.access.window.tensor.name for transfer in found[-1].traffic}
     return found
+
+
+def work_name(since: Location) -> str:
+    return f"since line {since.line}"
 
 
 def overhead_us(launch: Launch, order: int, rates: Rates) -> float:
@@ -103,7 +109,8 @@ def estimate(
     if calibration and calibration.target != program.target:
         raise ValueError(f"the calibration is for {calibration.target}, but {program.name} is for {program.target}")
     rates = calibration.rates if calibration else Rates()
-    prepared = launches(program, shape, (calibration or target_named(program.target)).sm_count, data, odds)
+    symbols = symbols_for(program, shape, (calibration or target_named(program.target)).sm_count)
+    prepared = launches(program, symbols, data, odds)
     outcomes = [launch.run(rates) for launch in prepared]
     times = [each.us + overhead_us(prepared[order], order, rates) for order, each in enumerate(outcomes)]
     timed, total = calibration is not None, sum(times)
@@ -155,7 +162,8 @@ def _describe(launch: Launch, outcome: Outcome, time_us: float, rates: Rates, ti
         launch.waves,
         counts_of(launch),
         _lines(outcome, rates),
-        tuple(_timeline(outcome)) if timed else (),
+        outcome.cycles if timed else None,
+        tuple(_timeline(launch, outcome)) if timed else (),
     )
 
 
@@ -182,30 +190,35 @@ def _awaited(step: Step) -> str:
 def _lines(outcome: Outcome, rates: Rates) -> tuple[Entry, ...]:
     cycles: Any = Counter()
     visits: Any = Counter()
+    teams = [agent.team.name for agent in outcome.spent]
     for agent, spent in outcome.spent.items():
         for step, (loading, working, waiting) in spent.items():
             parts = [("work", "arithmetic", at, working * share) for at, share in line_shares(step, rates).items()]
             parts.append(("wait", "global load", next(iter(step.lines), step.where), loading * bool(step.needs)))
             parts.append(("wait", _awaited(step), step.where, waiting))
             for kind, name, at, amount in parts:
-                key = agent.team.name, kind, name, Location(at.file, at.line)
+                key = agent.team.name, kind, name, line_of(at)
                 cycles[key] += amount
-                visits[key] += agent.team.times[step] * agent.rounds * (amount > 0)
+                visits[key] = (
+                    max(visits[key], agent.team.times[step] * agent.rounds)
+                    if kind == "work"
+                    else visits[key] + agent.team.times[step] * agent.rounds * (amount > 0)
+                )
     return tuple(
         Entry(*key, amount / outcome.cycles, visits[key])
-        for key, amount in cycles.most_common()
+        for key, amount in sorted(cycles.most_common(), key=lambda pair: teams.index(pair[0][0]))
         if amount > 0.002 * outcome.cycles
     )
 
 
-def _timeline(outcome: Outcome) -> Iterator[Span]:
+def _timeline(launch: Launch, outcome: Outcome) -> Iterator[Span]:
     """Waits, and the work between them, cut where the profiler cuts."""
     for agent in outcome.spent:
-        start, name, clock = 0.0, agent.team.name, outcome.clock_mhz
+        start, since, name, clock = 0.0, launch.kernel.where, agent.team.name, outcome.clock_mhz
         for position, (step, _, _, worked, end) in enumerate(agent.log, 1):
-            awaited = blocks_on(step.action)
-            if awaited or position == len(agent.log):
-                yield Span(name, "work", "work", step.where, start / clock, worked / clock)
-                start = end
+            awaited, where = blocks_on(step.action), line_of(step.where)
+            if awaited or isinstance(step.action, Commits) or position == len(agent.log):
+                yield Span(name, "work", work_name(since), where, start / clock, worked / clock)
+                start, since = end, where
             if awaited:
-                yield Span(name, "wait", awaited, step.where, worked / clock, end / clock)
+                yield Span(name, "wait", awaited, where, worked / clock, end / clock)

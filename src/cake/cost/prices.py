@@ -19,7 +19,7 @@ class Price(NamedTuple):
     alone: float
     """How long the arithmetic takes one warp that has the multiprocessor to itself."""
     demands: tuple[tuple[int, float], ...]
-    """For each pipe, how long one warp keeps a multiprocessor's worth of it busy."""
+    """For each pipe, how long one warp keeps it busy. Each scheduler has its own pipes, but for shared memory."""
 
 
 def pipe_cycles(counts: Counts, rates: Rates, conflicts: bool = True) -> list[float]:
@@ -50,8 +50,7 @@ def price(step: Step, rates: Rates, conflicts: bool = True) -> Price:
     chain = sum(getattr(rates, latency) * hops for latency, hops in step.path[1])
     # A warp issues in order, so the compiler hides only a part of the shorter under the longer.
     alone = (busy**2 + chain**2) ** 0.5 + delays(step.counts, rates)
-    demands = ((pipe, need if pipe == SHARED else need / SCHEDULERS) for pipe, need in enumerate(cycles) if need)
-    return Price(alone, tuple(demands))
+    return Price(alone, tuple((pipe, need) for pipe, need in enumerate(cycles) if need))
 
 
 def product_cycles(product: Product, rates: Rates) -> float:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields, is_dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, fields, is_dataclass
+from pathlib import PurePath
 from typing import Any, Literal
 
 from cake.cost.calibration import Calibration
@@ -77,7 +79,8 @@ class KernelEstimate:
     waves: float
     counts: dict[str, float]
     lines: tuple[Entry, ...]
-    timeline: tuple[Span, ...]
+    cycles: float | None
+    timeline: tuple[Span, ...] = field(repr=False)
     """The start of the busiest block's run; empty without a calibration."""
 
 
@@ -98,10 +101,45 @@ class Estimate:
 
     def to_json(self) -> dict[str, Any]:
         """Everything but the timelines and the calibration's rates."""
-        kernels = [as_json({**vars(kernel), "timeline": ()}) for kernel in self.kernels]
-        document = {**as_json({**vars(self), "kernels": ()}), "kernels": kernels}
-        for kernel in kernels:
-            del kernel["timeline"]
+        document = as_json(self)
         if self.calibration:
             del document["calibration"]["rates"]
         return document
+
+    def __str__(self) -> str:
+        if self.calibration and self.time_us is not None:
+            lines = [
+                f"{self.program}: {self.time_us:.1f} us predicted for {self.calibration.card}, bound by "
+                f"{self.bottleneck}; the floor is {self.floor_us:.1f} us",
+                f"calibration: {self.calibration.source}, {self.calibration.date}",
+            ]
+        else:
+            lines = [f"{self.program}: likely bound by {self.bottleneck}; no time, as {self.target} has no calibration"]
+        lines += [f"assumed: {text}" for text in self.assumptions]
+        for kernel in self.kernels:
+            time = f"{kernel.time_us:.1f} us, " if kernel.time_us is not None else ""
+            busy = sorted(kernel.utilization.items(), key=lambda pair: -pair[1])
+            lines += [
+                "",
+                f"{kernel.name}: {time}{kernel.blocks} blocks, {kernel.blocks_per_sm} a multiprocessor, "
+                f"{kernel.waves:.2f} waves",
+                "  busy: " + ", ".join(f"{name} {share:.0%}" for name, share in busy if share >= 0.005),
+                "  counts: " + ", ".join(f"{name} {count:.3g}" for name, count in kernel.counts.items() if count),
+                *entry_lines(kernel.lines, kernel.cycles),
+            ]
+        return "\n".join([*lines, *(f"\n{hint}" for hint in self.hints)])
+
+
+def line_of(where: Location) -> Location:
+    return Location(where.file, where.line)
+
+
+def entry_lines(entries: Sequence[Entry], cycles: float | None, least: float = 0.01) -> Iterator[str]:
+    """Each team's costliest lines, as text."""
+    for team in dict.fromkeys(entry.team for entry in entries):
+        yield f"  {team}"
+        for entry in entries:
+            if entry.team == team and entry.share >= least:
+                each = f" x {entry.share * cycles / max(entry.count, 1e-9):7.0f} cycles" if cycles else " times"
+                place = f"{PurePath(entry.where.file).name}:{entry.where.line}"
+                yield f"    {entry.share:6.1%} {entry.count:8.0f}{each}  {place:18} {entry.kind} {entry.name}"

@@ -5,17 +5,19 @@ Everything here is a count, read from the instructions' costs and effects. `pric
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
 from cake.cost.banks import LINE, bank_passes, global_footprint
 from cake.cost.calibration import Rates
+from cake.cost.compiler import Compiler
 from cake.cost.survey import Survey, values_in
 from cake.ir import effects
 from cake.ir.diagnostics import NOWHERE, Location
-from cake.ir.expr import Apply, Value
-from cake.ir.program import Body, For, If, Instruction, RoleRegion, Statement, While
+from cake.ir.expr import Value
+from cake.ir.program import Body, For, If, Instruction, RoleRegion, Statement, While, instructions
 from cake.ir.resources import NamedBarrier, Role
 
 Counts = dict[str, float]
@@ -102,7 +104,9 @@ class Outline:
     def __init__(self, survey: Survey, role: Role, steps: list[Step]) -> None:
         """`steps` gathers those of all roles, so that each has an index of its own."""
         self.survey, self.role, self._all = survey, role, steps
-        self._loading: set[str] = set()
+        self._loading: dict[str, str] = {}
+        """For registers that a load from global memory may still be filling, the name that it loads."""
+        self._just_loaded, self._compiler = "", Compiler(survey)
         self._paths: dict[str, Path] = {}
         self._open: Step | None = None
         first = len(steps)
@@ -112,7 +116,10 @@ class Outline:
     def _block(self, body: Body, closing: For | While | None = None) -> list[Step | Nest]:
         parts: list[Step | Nest] = []
         self._open = None
-        self._add(body, parts)
+        if closing:
+            self._loading.update(_loaded_for_next_trip(body))
+        with self._compiler.inside(body, closing):
+            self._add(body, parts)
         if closing:
             self._charge(self._step(parts), closing.where, {"alu": 2, "branch": 1})
         self._open = None
@@ -139,22 +146,21 @@ class Outline:
         return self._open
 
     def _await(self, names: list[str], where: Location, parts: list[Step | Nest]) -> None:
-        if needed := self._loading.intersection(names):
-            self._loading -= needed
+        if needed := {self._loading[name] for name in names if name in self._loading}:
+            self._loading = {name: load for name, load in self._loading.items() if load not in needed}
             self._open = None
             step = self._step(parts)
             step.needs, step.where = sorted(needed), where
 
     def _instruction(self, instruction: Instruction, parts: list[Step | Nest]) -> None:
-        written, counts = instruction.defines or instruction.updates, Counter(instruction.cost())
+        written, counts = instruction.defines or instruction.updates, self._compiler.cost(instruction)
         names = [value.name for value in instruction.reads]
-        if written and not counts and self._loading.intersection(names):
-            self._loading.add(written.name)  # A copy is only a new name for registers that are still being loaded.
+        loads = [self._loading[name] for name in names if name in self._loading]
+        if written and loads and not instruction.cost() and (instruction.defines or self._just_loaded in names):
+            self._loading[written.name] = loads[0]  # A copy is only a new name for the registers.
         else:
             self._await(names, instruction.where, parts)
-        step, hops = self._step(parts), counts.pop("depth", 1)
-        if self._fuses(instruction):
-            counts["fma"] = 0
+        step, hops, self._just_loaded = self._step(parts), counts.pop("depth", 1), ""
         actions = self._actions(instruction, counts)
         latency = next((name for pipe, name in _LATENCIES.items() if counts[pipe]), "alu_latency")
         latency = "shared_latency" if written and counts["passes"] else latency
@@ -171,14 +177,6 @@ class Outline:
         for action in actions:
             step = self._step(parts)
             step.action, step.where, self._open = action, instruction.where, None
-
-    def _fuses(self, instruction: Instruction) -> bool:
-        """Whether it is a product that the compiler folds into the one sum that uses it."""
-        formula, result = getattr(instruction, "formula", None), instruction.defines
-        if not (result and isinstance(formula, Apply) and formula.op == "mul" and result.dtype.is_float):
-            return False
-        uses = [getattr(getattr(use, "formula", use), "op", "") for use in self.survey.readers.get(result.name, ())]
-        return uses in (["add"], ["sub"]) and not any(isinstance(arg, Apply) for arg in formula.args)
 
     def _actions(self, instruction: Instruction, counts: Any) -> list[Any]:
         """The instruction's actions. What its effects cost the warp is added to `counts`."""
@@ -221,7 +219,7 @@ class Outline:
             size = access.shape[0] * access.shape[1] * access.window.tensor.dtype.size
             counts["copies"] += counts.pop("memory", 1)
         if into:
-            self._loading.add(into.name)
+            self._loading[into.name] = self._just_loaded = into.name
         return Transfer(access, size, not access.layout, into.name if into else None, delivers, instruction.where)
 
     @staticmethod
@@ -235,3 +233,15 @@ class Outline:
 
 def _header(statement: Statement) -> list[Any]:
     return [getattr(statement, name, None) for name in ("condition", "start", "stop", "step")]
+
+
+def _loaded_for_next_trip(body: Body) -> dict[str, str]:
+    """Variables that a load fills directly."""
+    return {
+        copy.updates.name: load.defines.name
+        for load, copy in itertools.pairwise(instructions(body))
+        if load.defines
+        and copy.updates
+        and getattr(copy, "formula", None) == load.defines
+        and any(isinstance(effect, effects.GlobalAccess) for effect in load.effects)
+    }

@@ -111,7 +111,7 @@ class Survey:
         return {"block_x": x, "block_y": y, "block_z": z, "rank": x % self.kernel.cluster}
 
     def balance(self) -> tuple[tuple[int, int, int], float, For | None]:
-        """The cluster with the most to do, the mean block's work as a share of its, and the loop in which they differ."""
+        """The busiest cluster, the mean block's work as a share of its, and the loop in which they differ."""
         numbers = np.linspace(0, self.blocks - 1, min(self.blocks, MAX_BLOCKS)).astype(np.int64)
         known, uneven = self.places(numbers), []
 
@@ -126,7 +126,7 @@ class Survey:
                         times = np.maximum(0, np.ceil((stop - start) / np.maximum(step, 1)))
                         if np.ptp(times):
                             uneven.append(statement)
-                    elif isinstance(statement, If) and not statement.otherwise:
+                    elif isinstance(statement, If) and any(isinstance(part, For) for part in statement.body):
                         taken = self.first(statement.condition, known)
                         times = taken if np.any(taken) else 1
                 except KeyError:

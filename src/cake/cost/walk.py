@@ -16,7 +16,7 @@ from cake.ir.diagnostics import Location
 from cake.ir.expr import Expr
 from cake.ir.layout import Layout
 from cake.ir.program import For, If, Instruction, While
-from cake.ir.resources import NamedBarrier
+from cake.ir.resources import NamedBarrier, Role
 from cake.machine.threads import Threads
 
 BRANCH_ODDS, LOOP_TRIPS = 0.5, 1.0
@@ -194,7 +194,7 @@ class Team:
         self.outline, self.warps = outline, warps
         self._walker = Walker(outline, block, warps, odds, sampled=False)
         self._ahead, self._events = self._walker.events(), list[Event]()
-        self.name, self.rank = team_name(self._walker), self._walker.rank
+        self.name, self.rank = team_name(outline.role, warps.start), self._walker.rank
         self.times: dict[Step, float] = Counter()  # type: ignore[assignment]
         self.warp_times: dict[Step, float] = Counter()  # type: ignore[assignment]
         self.bytes: dict[Transfer, float] = Counter()  # type: ignore[assignment]
@@ -212,6 +212,6 @@ class Team:
         return self._events[position] if position < len(self._events) else None
 
 
-def team_name(threads: Threads) -> str:
-    role, first = threads.role, int(threads.role_threads[0]) // 32
-    return role.name + f"[{threads.copy}]" * (role.copies > 1) + f" warp {first}" * (first > 0)
+def team_name(role: Role, first_warp: int) -> str:
+    copy, warp = divmod(first_warp - role.first, role.warps)
+    return role.name + f"[{copy}]" * (role.copies > 1) + f" warp {warp}" * (warp > 0)

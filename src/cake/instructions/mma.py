@@ -139,11 +139,13 @@ class Mma(Instruction):
             b_word = f"({group} / 2 * {steps} + {step}) * {2 * halves} + {group} % 2"
             return (
                 f"{name}(&{out.word(self.target, scaled(f'{i} % {groups * strips}', 4))}, "
-                f"{words}{out.word(self.a, f'({strip} * {steps} + {step}) * 4')}, {words}{out.word(self.b, b_word)}, {halves});"
+                f"{words}{out.word(self.a, f'({strip} * {steps} + {step}) * 4')}, "
+                f"{words}{out.word(self.b, b_word)}, {halves});"
             )
 
         out.each(strips * groups * steps, product)
 
     def cost(self) -> dict[str, float]:
         a = layout_of(self.a)
-        return {"tensor": tensor_work(a.rows // a.warps, layout_of(self.b).rows, a.cols, self.a.dtype)}
+        work = tensor_work(a.rows // a.warps, layout_of(self.b).rows, a.cols, self.a.dtype)
+        return {"tensor": work, "depth": a.cols // step_depth(self.a.dtype)}

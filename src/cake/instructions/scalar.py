@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cake.instructions.ctext import asm, constraint, per_word, word_type
+from cake.instructions.ctext import asm, constraint, word_type
+from cake.instructions.pipes import formula_cost
 from cake.ir.diagnostics import LAYOUT, TYPE, require
 from cake.ir.dtypes import boolean
 from cake.ir.effects import Effect, Precondition
-from cake.ir.expr import Apply, Cast, Expr, Value, leaves
+from cake.ir.expr import Expr, Value, leaves
 from cake.ir.layout import Layout, broadcasts
-from cake.ir.node import find
-from cake.ir.ops import OPS
 from cake.ir.program import Instruction, check_condition
 
 if TYPE_CHECKING:
@@ -39,19 +38,6 @@ def _check_assignment(value: Value, formula: Expr) -> None:
     check_broadcast(formula, value.layout)
 
 
-def _formula_cost(value: Value, formula: Expr) -> dict[str, float]:
-    work: dict[str, float] = {}
-    for node in find(formula, Expr):
-        if isinstance(node, Apply):
-            op = OPS[node.op]
-            pipe = "alu" if node.dtype.is_integer and node.op in ("add", "sub") else op.pipe
-            work[pipe] = work.get(pipe, 0) + value.slots / (per_word(node.dtype) if op.paired else 1)
-        elif isinstance(node, Cast) and not node.bitwise:
-            pipe = "special" if node.dtype.is_float != node.arg.dtype.is_float else "alu"
-            work[pipe] = work.get(pipe, 0) + value.slots / min(2, per_word(node.dtype))
-    return work
-
-
 @dataclass(frozen=True)
 class Let(Instruction):
     """New registers that hold an elementwise expression. Scalars and reduced axes broadcast; no data changes thread."""
@@ -69,7 +55,7 @@ class Let(Instruction):
         out.compute(self.result, self.formula, declare=True)
 
     def cost(self) -> dict[str, float]:
-        return _formula_cost(self.result, self.formula)
+        return formula_cost(self.result, self.formula)
 
 
 @dataclass(frozen=True)
@@ -89,7 +75,7 @@ class Assign(Instruction):
         out.compute(self.target, self.formula, declare=False)
 
     def cost(self) -> dict[str, float]:
-        return _formula_cost(self.target, self.formula)
+        return formula_cost(self.target, self.formula)
 
 
 @dataclass(frozen=True)

@@ -218,4 +218,5 @@ class Fold(Instruction):
 
     def cost(self) -> dict[str, float]:
         pipe = OPS[self.op].pipe if self.source.dtype.is_float else "alu"
-        return {pipe: self.source.slots - self.result.slots}
+        depth = self.members.shape[1] // self.chains + self.chains - 2
+        return {pipe: self.source.slots - self.result.slots, "depth": depth}

@@ -58,7 +58,7 @@ class Instruction(Statement):
 
     def cost(self) -> dict[str, float]:
         """What one warp asks of each pipe: instructions for `alu`, `fma`, `special`, `shuffle` and `memory`, and
-        16-bit-equivalent operations for `tensor`. Bytes moved are in the effects."""
+        16-bit-equivalent operations for `tensor`; `depth` of them wait for each other. Bytes are in the effects."""
         return {"alu": 1}
 
     def spread(self, operands: Spread) -> Spread:

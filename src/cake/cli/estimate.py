@@ -1,0 +1,59 @@
+"""`cake estimate`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from cake.cli.options import Dtypes, Json, ScheduleName, Settings, Shape, Target, load_program, parse_settings
+from cake.cli.output import Result
+
+Data = Annotated[
+    list[str] | None,
+    typer.Option("--data", metavar="TENSOR=[0,8,...]", help="The contents of a tensor that steers loops."),
+]
+Odds = Annotated[
+    list[str] | None,
+    typer.Option("--odds", metavar="LINE=0.1", help="How often the body of a branch or loop on data runs, a visit."),
+]
+CalibrationFile = Annotated[
+    Path | None, typer.Option("--calibration", metavar="FILE", help="Default: your own, else the shipped one.")
+]
+
+
+def parse_data(texts: list[str] | None) -> dict[str, Any]:
+    data = parse_settings(texts)
+    for name, contents in data.items():
+        if not isinstance(contents, list | tuple):
+            raise ValueError(f"--data is written like {name}=[0,512,2048], not {name}={contents}")
+    return data
+
+
+def parse_odds(texts: list[str] | None) -> dict[int, float]:
+    pairs = [part.partition("=") for text in texts or () for part in text.split(",")]
+    try:
+        return {int(line): float(mean) for line, _, mean in pairs}
+    except ValueError:
+        raise ValueError(f"--odds is written like 42=0.1, not {' '.join(texts or ())!r}") from None
+
+
+def run(
+    schedule: ScheduleName,
+    target: Target = None,
+    shape: Shape = None,
+    settings: Settings = None,
+    dtypes: Dtypes = None,
+    data: Data = None,
+    odds: Odds = None,
+    calibration: CalibrationFile = None,
+    as_json: Json = False,
+) -> Result:
+    """Predict a schedule's time and say which lines make it slow. Needs no GPU."""
+    from cake.cost import Calibration, estimate
+    from cake.runtime.compiler import require_well_formed
+
+    program = load_program(schedule, target=target, shape=shape, settings=settings, dtypes=dtypes)
+    require_well_formed(program)
+    rates = Calibration.load(calibration) if calibration else None
+    found = estimate(program, data=parse_data(data), odds=parse_odds(odds), calibration=rates)
+    return Result(found.to_json(), str(found))

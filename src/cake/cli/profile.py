@@ -1,0 +1,44 @@
+"""`cake profile`."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cake.cli.estimate import Data, parse_data
+from cake.cli.options import Dtypes, Json, ScheduleName, Settings, Shape, Target, load_program
+from cake.cli.output import Result
+
+
+def run(
+    schedule: ScheduleName,
+    target: Target = None,
+    shape: Shape = None,
+    settings: Settings = None,
+    dtypes: Dtypes = None,
+    data: Data = None,
+    trace: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a trace for Perfetto.")] = None,
+    ncu: Annotated[bool, typer.Option(help="Add Nsight Compute's counters, where it is installed.")] = True,
+    as_json: Json = False,
+) -> Result:
+    """Measure on the GPU how long each role works and waits, line by line."""
+    from cake.cost.counters import arguments_with, read_counters
+    from cake.cost.profile import profile
+    from cake.ir.diagnostics import ScheduleError
+    from cake.runtime.compiler import ToolError, find_tool
+    from cake.verify import check
+
+    program = load_program(schedule, target=target, shape=shape, settings=settings, dtypes=dtypes)
+    if errors := check(program).errors:
+        raise ScheduleError(*errors)  # It could hang the GPU.
+    found = profile(program, arguments_with(program, parse_data(data)))
+    if trace:
+        trace.write_text(json.dumps(found.to_perfetto()))
+    if ncu and find_tool("ncu"):
+        try:
+            found = replace(found, counters=read_counters(program, parse_data(data)))
+        except ToolError as problem:
+            found = replace(found, warnings=(*found.warnings, str(problem)))
+    return Result(found.to_json(), str(found))

@@ -1,0 +1,81 @@
+"""What the CUDA compiler makes of the IR's arithmetic: it hoists, reuses and fuses some, and adds moves."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from cake.cost.survey import Survey, values_in
+from cake.instructions.pipes import formula_cost
+from cake.ir.expr import Apply, Cast, Expr, Symbol, is_scalar
+from cake.ir.program import Body, For, Instruction, statements
+
+_FOLDS_INTO = {"mul": ("add", "sub"), "and": ("or", "xor")}
+
+
+class Compiler:
+    def __init__(self, survey: Survey) -> None:
+        self.survey = survey
+        self._known: set[Expr] = set()
+        self._changing: set[str] | None = None
+        """The registers that the innermost loop changes."""
+
+    @contextmanager
+    def inside(self, body: Body, loop: Any) -> Iterator[None]:
+        before = set(self._known), self._changing
+        if loop:
+            self._changing = {
+                value.name
+                for part in (loop, *statements(body))
+                for value in (part.index if isinstance(part, For) else None, *_written(part))
+                if value
+            }
+        yield
+        self._known, self._changing = before
+
+    def cost(self, instruction: Instruction) -> Any:
+        """The instruction's `cost()`, corrected for its surroundings."""
+        formula, result = getattr(instruction, "formula", None), instruction.defines
+        written = result or instruction.updates
+        if not (formula and written):
+            return Counter(instruction.cost())
+        variable = len(self.survey.writers[written.name]) > 1
+        if not variable and self._changing is not None and self._changing.isdisjoint(values_in([formula])):
+            self._changing.discard(written.name)
+            return Counter()
+        if not variable and self._fuses(written.name, formula):
+            return Counter()
+        counts = formula_cost(written, self._new_part(formula))
+        if result and result.layout and variable and not counts and getattr(formula, "layout", None) != result.layout:
+            counts = dict.fromkeys(("alu", "fma"), result.slots * result.dtype.bits / 64)
+        return Counter(counts)
+
+    def _new_part(self, expr: Expr) -> Expr:
+        """The expression with a symbol in place of each scalar that is at hand already."""
+        if not isinstance(expr, Apply | Cast):
+            return expr
+        if is_scalar(expr):
+            names = values_in([expr])
+            if expr in self._known or (self._changing is not None and self._changing.isdisjoint(names)):
+                return Symbol("known", expr.dtype)
+            if all(len(self.survey.writers[name]) == 1 for name in names):
+                self._known.add(expr)
+        if isinstance(expr, Cast):
+            return replace(expr, arg=self._new_part(expr.arg))
+        return replace(expr, args=tuple(map(self._new_part, expr.args)))
+
+    def _fuses(self, name: str, formula: Expr) -> bool:
+        """Whether one operation folds into its one use: a product into a sum, or a mask into another."""
+        if not isinstance(formula, Apply) or not all(
+            is_scalar(arg) or len(values_in([arg])) == 1 for arg in formula.args
+        ):
+            return False
+        uses = [getattr(getattr(use, "formula", use), "op", "") for use in self.survey.readers.get(name, ())]
+        return len(uses) == 1 and uses[0] in _FOLDS_INTO.get(formula.op, ())
+
+
+def _written(statement: Any) -> tuple[Any, ...]:
+    return (statement.defines, statement.updates) if isinstance(statement, Instruction) else ()

@@ -1,0 +1,99 @@
+"""Fitting a card's rates to measured times, and scoring a model against others."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass
+
+import numpy as np
+
+from cake.cost.calibration import Calibration, Rates
+from cake.cost.launch import Launch
+from cake.cost.measurements import Measurement
+from cake.cost.model import launches, symbols_for, total_us
+
+PRIOR, STEP, FORGIVEN = 0.04, 0.06, 0.05
+"""The pull towards the first guess; a derivative's step; the error beyond which a time counts as an outlier."""
+FIT_EVENTS = 600
+
+
+def prepare(measurement: Measurement) -> list[Launch]:
+    program = measurement.program
+    return launches(program, symbols_for(program, measurement.shape, measurement.sm_count), measurement.data)
+
+
+def fit(measurements: Sequence[Measurement], rounds: int = 5, guess: Rates = Rates()) -> Rates:
+    """Robust least squares on the logarithms of rates and times. A rate that no time depends on keeps its guess."""
+    prepared = [prepare(each) for each in measurements]
+    for launch in (launch for each in prepared for launch in each):
+        launch.budget = min(launch.budget, FIT_EVENTS)
+    measured, first = np.log([each.time_us for each in measurements]), np.log(astuple(guess))
+
+    def errors(point: np.ndarray) -> np.ndarray:
+        rates = Rates(*np.exp(point).tolist())
+        return np.log([total_us(each, rates) for each in prepared]) - measured
+
+    def loss(point: np.ndarray) -> float:
+        return float(2 * FORGIVEN * np.hypot(errors(point), FORGIVEN).sum() + PRIOR**2 * ((point - first) ** 2).sum())
+
+    point, unit = first, np.eye(len(first))
+    for turn in range(rounds):
+        # Times are maxima of straight lines, so the slopes are taken to either side in turn.
+        now, step = errors(point), STEP * (-1) ** turn
+        slopes = np.stack([(errors(point + step * axis) - now) / step for axis in unit], axis=1)
+        weighted = slopes.T * FORGIVEN / np.hypot(now, FORGIVEN)
+        pull = weighted @ now + PRIOR**2 * (point - first)
+        moves = [
+            np.linalg.solve(weighted @ slopes + (PRIOR**2 + damping) * unit, pull) for damping in (0, 0.01, 0.1, 1)
+        ]
+        point = min([point, *(point - np.clip(move, -0.5, 0.5) for move in moves)], key=loss)
+    return Rates(*(float(f"{rate:.4g}") for rate in np.exp(point)))
+
+
+def calibration_from(measurements: Sequence[Measurement], rounds: int = 5) -> Calibration:
+    some, source = measurements[0], f"fitted to {len(measurements)} microbenchmarks"
+    rates = fit(measurements, rounds)
+    return Calibration(some.program.target, some.card, some.driver, some.date, source, some.sm_count, rates)
+
+
+@dataclass(frozen=True)
+class Score:
+    count: int
+    median_error: float
+    worst_tenth: float
+    """The error that nine in ten stay below."""
+    spearman: dict[str, float]
+    """By workload, among its variants."""
+    regret: dict[str, float]
+    """By workload: how much slower than the best variant the best of the predicted best tenth is."""
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    return (values[:, None] > values).sum(axis=1) + (values[:, None] == values).sum(axis=1) / 2
+
+
+def spearman(one: np.ndarray, other: np.ndarray) -> float:
+    """A model that gives every variant the same time scores 0."""
+    return float(np.corrcoef(_ranks(one), _ranks(other))[0, 1]) if np.ptp(one) and np.ptp(other) else 0.0
+
+
+def score(measurements: Sequence[Measurement], predict: Callable[[Measurement], float]) -> Score:
+    workloads = defaultdict(list)
+    for each in measurements:
+        workloads[each.workload].append((predict(each), each.time_us))
+    pairs = {name: np.array(rows).T for name, rows in workloads.items()}
+    errors = np.concatenate([abs(predicted / measured - 1) for predicted, measured in pairs.values()])
+    ranked = {name: pair for name, pair in pairs.items() if pair.shape[1] > 2}
+    return Score(
+        len(errors),
+        float(np.median(errors)),
+        float(np.quantile(errors, 0.9)),
+        {name: spearman(*pair) for name, pair in ranked.items()},
+        {
+            name: float(
+                measured[np.argsort(predicted, kind="stable")[: -(-len(measured) // 10)]].min() / measured.min() - 1
+            )
+            for name, (predicted, measured) in ranked.items()
+        },
+    )
