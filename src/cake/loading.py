@@ -17,7 +17,7 @@ from cake.ir.expr import Symbol
 from cake.ir.node import find
 from cake.ir.program import Program
 from cake.ir.serialize import from_json
-from cake.kernels import catalog
+from cake.kernels import catalog, dispatch
 from cake.language import tracer
 from cake.schedules import Schedule
 from cake.targets import target_named
@@ -40,6 +40,11 @@ def load(reference: str) -> Schedule | Program:
     return catalog.schedule_named(reference)
 
 
+def family(reference: str) -> dispatch.Family | None:
+    """The library's family with this name, if there is one."""
+    return dispatch.family_named(reference) if reference in dispatch.FAMILIES else None
+
+
 def trace(
     source: Schedule | Program,
     shape: Mapping[str, int | float] | None = None,
@@ -51,6 +56,9 @@ def trace(
     """The program for these choices. IR from a file is already traced, so only its example shape can change."""
     if target:
         target_named(target)
+    for name, size in (shape or {}).items():
+        if name not in _scalar_names(source) and not (isinstance(size, int) and 0 <= size < 2**31):
+            raise ValueError(f"{name} must be a whole number from 0 to 2^31 - 1, not {size}")
     if isinstance(source, Schedule):
         return source.trace(shape, target=target, parameters=parameters, dtypes=dtypes)
     if parameters or dtypes or target not in (None, source.target):
@@ -115,6 +123,12 @@ def _raised_at(problem: BaseException, path: Path) -> Location:
     return next(
         (Location(at.file, at.line) for at in places if not at.file.startswith((package, "<"))), Location(str(path), 1)
     )
+
+
+def _scalar_names(source: Schedule | Program) -> set[str]:
+    if isinstance(source, Schedule):
+        return set(source.signature.arguments) - set(source.signature.tensors)
+    return {item.name for item in source.arguments if isinstance(item, Symbol)}
 
 
 def _reshaped(program: Program, shape: Mapping[str, int | float]) -> Program:

@@ -11,9 +11,8 @@ from cake.ir.program import Program
 from cake.language import tracer
 from cake.language.definition import Definition
 from cake.runtime.device import chosen_device, current_device, device_at
-from cake.runtime.executable import Executable, Runner, locate, remember
+from cake.runtime.executable import RECORDING, Executable, Runner, locate, remember
 from cake.runtime.kinds import dtype_of, fingerprint, kind_of
-from cake.runtime.replay import RECORDING
 
 
 class Schedule(Definition):
@@ -54,7 +53,7 @@ class Schedule(Definition):
         return changed
 
     def tuned(self) -> Self:
-        """The same schedule, timing its `tune(...)` choices at the first call with each shape and keeping the fastest."""
+        """The same schedule, timing its `tune(...)` choices at each new shape and keeping the fastest."""
         changed = self.with_parameters()
         changed._tunes = True
         return changed
@@ -186,5 +185,5 @@ def program(
     static: Sequence[str] = (),
     example: Mapping[str, int | float] | None = None,
 ) -> Callable[[Callable[..., None]], Schedule]:
-    """Make a function that launches schedules over its arguments and scratch tensors one unit, called like a schedule."""
+    """Make one unit, called like a schedule, of a function that launches schedules and declares scratch."""
     return functools.partial(Schedule, target=target, name=name, static=static, example=example, is_program=True)

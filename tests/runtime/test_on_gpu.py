@@ -131,6 +131,7 @@ def test_a_replayed_function_runs_its_python_once(torch, toys):
         y = torch.randn(2, 64, device="cuda")
         return torch.allclose(scaled_sum(x, y, alpha=2.0), 2 * x + y[1].reshape(8, 8))
 
+    arrays.check(x=counting(torch))
     assert all(agrees(torch.randn(8, 8, device="cuda")) for _ in range(3)) and len(calls) == 1
     assert all(agrees(torch.randn(8, 8, device="cuda").T) for _ in range(3)) and len(calls) == 4
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from ctypes import c_void_p
 from dataclasses import replace
 from functools import cached_property
@@ -23,6 +24,8 @@ from cake.runtime.plan import Plan
 
 Runner = Callable[[list[Any]], None]
 PLANS_KEPT = 4096
+RECORDING: ContextVar[Any] = ContextVar("recording", default=None)
+"""Set while `replayed` watches a call. It must hear of every launch."""
 
 
 def remember(table: dict[Any, Any], key: Any, value: Any) -> Any:
@@ -72,7 +75,7 @@ class Executable:
     def __call__(self, *arguments: Any) -> None:
         key, values = fingerprint(arguments)
         runner = self._runners.get(tuple(key))
-        if runner:
+        if runner and RECORDING.get() is None:
             runner(values)
         elif chosen_device() == "sim":
             self.simulate(*arguments)
@@ -87,6 +90,7 @@ class Executable:
         """Run on the CPU, whatever the arrays are. `options` are the simulator's."""
         from cake.simulate.run import simulate
 
+        _abandon_recording()
         arrays = self._checked(arguments)
         hosts = {id(array): kind_of(array).to_numpy(array) for array in arrays.values()}
         given = [hosts.get(id(item), item) for item in arguments]
@@ -99,6 +103,7 @@ class Executable:
 
     def launch(self, *arguments: Any) -> None:
         """Run on a GPU. Arrays on the host are copied there and back; otherwise this returns without waiting."""
+        _abandon_recording()
         arrays = self._checked(arguments)
         _, gpu = locate(arrays)
         device = current_device() if gpu is None else device_at(gpu)
@@ -195,6 +200,11 @@ class Executable:
             _geometry_of(given) if isinstance(declared, Tensor) else given
             for declared, given in zip(self.program.arguments, arguments, strict=True)
         ]
+
+
+def _abandon_recording() -> None:
+    if (recording := RECORDING.get()) is not None:
+        recording.abandon()
 
 
 def _geometry_of(array: Any) -> Geometry:

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from cake.runtime.executable import Runner
-from cake.runtime.replay import RECORDING
+from cake.runtime.executable import RECORDING, Runner
 
 _QUERIES = {
     "__len__",

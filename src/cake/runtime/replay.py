@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
-from cake.runtime.executable import remember
+from cake.runtime.executable import RECORDING, remember
 from cake.runtime.kinds import KINDS, TORCH_CLASSES
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-RECORDING: ContextVar[Any] = ContextVar("recording", default=None)
 _PLAIN = {int, float, bool, str, type(None)}
 
 

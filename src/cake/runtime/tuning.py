@@ -63,7 +63,8 @@ def fastest(
         _stand_in(given, declared.usage != "in") if isinstance(declared, Tensor) else given
         for declared, given in zip(default.program.arguments, arguments, strict=True)
     ]
-    executables, calls, refusals = {}, {}, []
+    executables, calls = {}, {}
+    refusals: list[Exception] = []
     for index, parameters in enumerate(candidates):
         try:
             executables[index] = specialize(**parameters)
@@ -75,7 +76,7 @@ def fastest(
             executable.launch(*trial)
             calls[index] = partial(_run_and_wait, executable, trial)
         except (ScheduleError, ValueError) as refusal:
-            refusals.append(refusal)  # type: ignore[arg-type]
+            refusals.append(refusal)
     if not calls:
         raise refusals[0]
     with device.current():

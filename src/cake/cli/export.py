@@ -1,0 +1,46 @@
+"""`cake export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cake.cli import options
+from cake.cli.options import Dtypes, Json, ScheduleName, Settings, Target
+from cake.cli.output import Result, stdout_to_stderr
+
+
+def run(
+    schedule: ScheduleName,
+    output: Annotated[
+        Path | None, typer.Option("-o", "--output", metavar="DIR", help="Default: the schedule's name.")
+    ] = None,
+    target: Target = None,
+    shape: Annotated[
+        list[str] | None, typer.Option(metavar="D=128", help="Static dimensions; repeat it for several builds.")
+    ] = None,
+    settings: Settings = None,
+    dtypes: Dtypes = None,
+    force: Annotated[bool, typer.Option("--force", help="Write into a folder that is not empty.")] = False,
+    as_json: Json = False,
+) -> Result:
+    """Write a schedule, or a library family, as standalone CUDA."""
+    from cake import loading
+    from cake.export.bundle import of_family, of_schedule
+    from cake.export.write import render, write
+
+    shapes, parameters = [options.parse_shape(each) for each in shape or ()] or [{}], options.parse_settings(settings)
+    choices = {"target": target, "dtypes": options.parse_dtypes(dtypes), "parameters": parameters}
+    with stdout_to_stderr():
+        family = None if parameters else loading.family(schedule)
+        bundle = (
+            of_family(family, shapes, **choices) if family else of_schedule(loading.load(schedule), shapes, **choices)
+        )
+    folder = output or Path(bundle.name)
+    if not force and folder.exists() and any(folder.iterdir()):
+        raise ValueError(f"{folder} is not empty: choose another folder with -o, or overwrite with --force")
+    files = render(bundle)
+    write(files, folder)
+    variants = [{"schedule": variant.title, "static": dict(variant.static)} for variant in bundle.variants]
+    text = f"wrote {len(files)} files; build and test them with `make -j -C {folder} test`"
+    return Result({"name": bundle.name, "directory": str(folder), "files": list(files), "variants": variants}, text)

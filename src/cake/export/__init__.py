@@ -1,0 +1,1 @@
+"""A schedule, or a family with its dispatch table, as CUDA that builds with nvcc alone."""

@@ -1,0 +1,67 @@
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from cake.export import vectors
+from cake.export.bundle import of_family
+from cake.export.write import render, write
+from cake.kernels.dispatch import Family, Route, Rule, Table
+from cake.loading import run_file
+from cake.runtime.compiler import find_tool
+
+TOYS = Path(__file__).parents[1] / "runtime" / "toys.py"
+NVCC = find_tool("nvcc")
+needs_nvcc = pytest.mark.skipif(NVCC is None, reason="needs nvcc: pip install '.[nvcc]'")
+
+
+def make(folder, *targets):
+    done = subprocess.run(["make", "-s", "-j2", f"NVCC={NVCC}", *targets], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def family(tmp_path):
+    domain, routes = {"N": (1, 1 << 20)}, [Route("axpy", {"warps": warps}) for warps in (1, 8, 4)]
+    rules = (Rule({"N": (1, 99)}, routes[0]), Rule({"N": (100, 1 << 20)}, routes[1]))
+    Table("axpy", domain, rules, routes[2]).save(tmp_path / "table.json")
+    return Family("axpy", {"axpy": run_file(TOYS).axpy}, routes, routes[2], domain, table_path=tmp_path / "table.json")
+
+
+def test_the_dispatcher_is_tested_against_the_tables_own_choices(family):
+    bundle = of_family(family, [{}])
+    probes = list(vectors.probes(bundle))
+    assert {1, 99, 100} <= {shape["N"] for shape, _ in probes}
+    assert all(bundle.variants[chosen].title == str(family.route(shape)) for shape, chosen in probes)
+
+
+@needs_nvcc
+def test_a_family_builds_and_its_dispatcher_agrees(family, tmp_path):
+    write(render(of_family(family, [{}])), tmp_path / "out")
+    make(tmp_path / "out", "build/test")
+    done = subprocess.run(["build/test", "--no-gpu"], cwd=tmp_path / "out", capture_output=True, text=True)
+    assert done.returncode == 0 and done.stdout.startswith("dispatcher: 0 of")
+
+
+@needs_nvcc
+def test_a_library_program_builds_and_stands_alone(cli, tmp_path):
+    done = cli("export", "kmeans-assign", "--shape", "D=64", "--set", "width=128", "-o", tmp_path, "--json")
+    assert done.status == 0 and done.json["variants"][0]["static"] == {"D": 64}
+    assert not any(b".py" in (tmp_path / name).read_bytes() for name in done.json["files"] if not name.endswith(".bin"))
+    make(tmp_path, "build/bench")
+    assert (tmp_path / "build/libkmeans_assign.a").exists()
+
+
+def test_a_folder_with_files_is_left_alone(cli, tmp_path):
+    (tmp_path / "README.md").write_text("mine")
+    done = cli("export", f"{TOYS}:axpy", "-o", tmp_path)
+    assert done.status == 2 and "--force" in done.err and (tmp_path / "README.md").read_text() == "mine"
+
+
+@pytest.mark.gpu
+@needs_nvcc
+@pytest.mark.parametrize("name", ["kmeans-assign", "matmul"])
+def test_an_export_passes_its_own_test_on_a_gpu(cli, tmp_path, name):
+    assert cli("export", name, "-o", tmp_path).status == 0
+    assert "_launch: 0 of" in make(tmp_path, "test")
