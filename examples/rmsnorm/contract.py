@@ -35,7 +35,7 @@ def compiled():
 
 RMSNORM = cake.Workload(
     name="add-rmsnorm",
-    description="`total = x + residual`, and `out = total / sqrt(mean(total^2) + eps) * weight` from the unrounded sum.",
+    description="`total = x + residual`, and `out = total / sqrt(mean(total^2) + eps) * weight`, before rounding.",
     arguments={
         "x": Tensor[bf16, T, H],
         "residual": Tensor[bf16, T, H],

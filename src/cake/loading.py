@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cake.ir.diagnostics import PYTHON, SYNTAX, Location, ScheduleError, error
 from cake.ir.dtypes import DType
@@ -17,10 +17,12 @@ from cake.ir.expr import Symbol
 from cake.ir.node import find
 from cake.ir.program import Program
 from cake.ir.serialize import from_json
-from cake.kernels import catalog, dispatch
 from cake.language import tracer
 from cake.schedules import Schedule
 from cake.targets import target_named
+
+if TYPE_CHECKING:
+    from cake.kernels import dispatch
 
 
 def load(reference: str) -> Schedule | Program:
@@ -37,11 +39,17 @@ def load(reference: str) -> Schedule | Program:
         return from_json(path.read_bytes())
     if path.suffix or len(path.parts) > 1:
         raise ValueError(f"{reference!r} is not `file.py`, `file.py:name`, `file.json` or a name from `cake list`")
+    from cake.kernels import catalog  # A clean-start workspace has no library.
+
     return catalog.schedule_named(reference)
 
 
 def family(reference: str) -> dispatch.Family | None:
     """The library's family with this name, if there is one."""
+    if Path(reference).suffix:
+        return None
+    from cake.kernels import dispatch
+
     return dispatch.family_named(reference) if reference in dispatch.FAMILIES else None
 
 
@@ -93,7 +101,7 @@ def run_file(path: Path) -> ModuleType:
 
 
 def schedule_in(module: ModuleType, name: str = "") -> Schedule:
-    """The one with this name. Without a name: the module's only program, or else its only schedule."""
+    """The one with this name. Without a name: the only program, or else the only schedule, of `__all__` or the file."""
     found = {key: item for key, item in vars(module).items() if isinstance(item, Schedule)}
     if not found:
         raise ValueError(f"{module.__file__} defines no `@cake.schedule` or `@cake.program`")
@@ -103,6 +111,7 @@ def schedule_in(module: ModuleType, name: str = "") -> Schedule:
             raise ValueError(f"{module.__file__} has no schedule `{name}`; it has {', '.join(found)}")
         return chosen
     own = {key: item for key, item in found.items() if not _is_imported(item, module)} or found
+    own = {key: found[key] for key in getattr(module, "__all__", ()) if key in found} or own
     # A later `with_parameters` of a schedule stands for it.
     latest = list({item.function: item for item in own.values()}.values())
     candidates = [item for item in latest if item.is_program] or latest

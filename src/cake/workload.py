@@ -82,7 +82,10 @@ class Workload:
     inputs: Mapping[str, Callable[[Draw], Arrays]]
     """Named distributions, each giving every tensor that is read. The first is timed; make the others hard."""
     reference: Callable[..., Any]
-    """Takes what is read, by name, in float64 or int64. Returns what is written: an array, or a tuple in order."""
+    """Takes, by name, what is read (in float64 or int64), the scalars, and dimensions that only outputs have.
+
+    Returns what is written: an array, or a tuple in order.
+    """
     tolerance: float
     error: Callable[[Arrays, Arrays, Arrays], float] = relative_error
     """Takes the inputs, the reference's outputs and the candidate's, and must not exceed `tolerance`."""
@@ -147,7 +150,10 @@ class Workload:
         return tuple(int(shape[dim] if dim else 0) + plus for dim, plus in self.tensors[name].terms)
 
     def scalars(self, shape: Shape) -> dict[str, int | float]:
-        return {name: shape[name] for name in self.arguments if name not in self.tensors}
+        """What the reference and baselines are given besides arrays."""
+        dims = {name: {dim for dim, _ in declared.terms if dim} for name, declared in self.tensors.items()}
+        unseen = set().union(*dims.values()).difference(*(dims[name] for name in self.read))
+        return {name: shape[name] for name in [*self.arguments, *sorted(unseen)] if name not in self.tensors}
 
     def draw(self, distribution: str, shape: Shape, seed: int, torch_device: str | None = None) -> dict[str, Any]:
         """One case's inputs, in their declared types."""

@@ -42,7 +42,7 @@ def _torch_guard() -> Any:
 
 
 class Buffer:
-    """A tensor between guard bands: on the host, in our own GPU memory, or in torch's. Without contents it is poison."""
+    """A tensor between guard bands: on the host, in our GPU memory, or in torch's. Without contents it is poison."""
 
     def __init__(self, dtype: DType, extents: tuple[int, ...], contents: Any, place: str) -> None:
         self.dtype, self.extents, self.place = dtype, extents, place

@@ -57,7 +57,7 @@ def _home_of(workload: Workload) -> str:
 
 
 def _with_references(source: str) -> str:
-    """A library contract with its `reference.py` written into it, so that it loads where the library is absent."""
+    """A library contract with its reference and constants written in, so that it loads where the library is absent."""
     lines = source.splitlines(keepends=True)
     for node in reversed(ast.parse(source).body):
         module = (node.module or "") if isinstance(node, ast.ImportFrom) else ""
@@ -66,7 +66,12 @@ def _with_references(source: str) -> str:
                 "from __future__ import annotations\n", ""
             )
             aliases = [f"{each.asname} = {each.name}\n" for each in getattr(node, "names", ()) if each.asname]
-            lines[node.lineno - 1 : node.end_lineno] = ["\n", text, *aliases, "\n"]
+            lines[node.lineno - 1 : node.end_lineno] = ["\n", _with_references(text), *aliases, "\n"]
+        elif module.startswith("cake.kernels."):
+            home = importlib.import_module(module)
+            values = {each.asname or each.name: getattr(home, each.name) for each in getattr(node, "names", ())}
+            if all(type(value) in (int, float, str) for value in values.values()):
+                lines[node.lineno - 1 : node.end_lineno] = [f"{name} = {value!r}\n" for name, value in values.items()]
     return "".join(lines)
 
 

@@ -53,16 +53,15 @@ def evolve(evaluator: Evaluator, proposer: Proposer, budget: Budget, *, gpu: boo
     warming = evaluator.warm_up() if gpu else None
     while True:
         evaluator.screen()
-        if warming:
-            # The first generation is screened before anything waits for the GPU worker to start.
-            if len(run) > 1 or budget.candidates == 1 or not run.setting("seed"):
-                warming.result()
-                _measure_generation(evaluator, budget)
+        # The seed joins the first generation, which is screened while the GPU worker starts.
+        if warming and (len(run) > 1 or not run.setting("seed")):
+            warming.result()
+            _measure_generation(evaluator, budget)
         write_best(run)
         run.set("seconds", time.monotonic() - began)
         stopped = _reason_to_stop(run, budget, gpu)
         if not stopped and not _generate(run, proposer, min(GENERATION, budget.candidates - len(run))):
-            stopped = "the proposer has nothing more to try"
+            stopped = _reason_to_stop(run, budget, gpu) or "the proposer has nothing more to try"
         if stopped:
             break
     if gpu:
@@ -89,7 +88,7 @@ def _measure_generation(evaluator: Evaluator, budget: Budget) -> None:
 
 
 def shortlist(entries: Sequence[Entry], count: int) -> list[Entry]:
-    """The seed, the model's favourites, and two that it may misjudge: an untried family and the leader's latest child."""
+    """The seed, the model's favourites, and two that it may misjudge: a new family and the leader's last child."""
     waiting = sorted((entry for entry in entries if entry.status == "passed"), key=lambda entry: entry.rank)
     measured = sorted((entry for entry in entries if entry.time_us), key=lambda entry: entry.rank)
     waiting = [entry for entry in waiting if not entry.slow] or waiting[: 0 if measured else 1]

@@ -29,8 +29,8 @@ CREATE TABLE settings (name TEXT PRIMARY KEY, value TEXT NOT NULL);
 CREATE TABLE candidates (
     id INTEGER PRIMARY KEY, key TEXT UNIQUE NOT NULL, parent INTEGER REFERENCES candidates, proposer TEXT, note TEXT,
     source TEXT NOT NULL, entry TEXT, parameters TEXT, created REAL, tokens INTEGER, status TEXT DEFAULT 'proposed',
-    entry_point TEXT DEFAULT '', choices TEXT DEFAULT '{}', family TEXT DEFAULT '', verdict TEXT DEFAULT '', estimate_us REAL,
-    bottleneck TEXT DEFAULT '', compiled INTEGER DEFAULT 0, screened REAL);
+    entry_point TEXT DEFAULT '', choices TEXT DEFAULT '{}', family TEXT DEFAULT '', verdict TEXT DEFAULT '',
+    estimate_us REAL, bottleneck TEXT DEFAULT '', compiled INTEGER DEFAULT 0, screened REAL);
 CREATE TABLE programs (candidate INTEGER PRIMARY KEY REFERENCES candidates, zipped_json BLOB NOT NULL);
 CREATE TABLE findings (
     candidate INTEGER REFERENCES candidates, stage TEXT, code TEXT, message TEXT, severity TEXT, line INTEGER, fix TEXT,

@@ -1,0 +1,41 @@
+"""`cake workspace`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cake.cli.evolve import ArmName, HarnessFolder, WorkloadName
+from cake.cli.options import Json
+from cake.cli.output import Result
+
+
+def run(
+    workload: WorkloadName,
+    folder: Annotated[Path | None, typer.Argument(metavar="[DIR]", help="Default: WORKLOAD-workspace.")] = None,
+    arm: ArmName = "ir",
+    budget: Annotated[int, typer.Option(metavar="N", min=1, help="How many submissions the agent has.")] = 20,
+    harness: HarnessFolder = None,
+    audit: Annotated[bool, typer.Option("--audit", help="Check a used workspace instead of making one.")] = False,
+    log: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="With --audit: the agent's log, to search for outside paths.")
+    ] = None,
+    as_json: Json = False,
+) -> Result:
+    """Write a clean-start folder for a coding agent."""
+    from cake.cli import COMMANDS
+    from cake.evolve import workspace
+    from cake.evolve.contracts import find_contract
+    from cake.evolve.harness import Versions
+
+    contract = find_contract(workload)
+    folder = folder or Path(f"{contract.name}-workspace")
+    if audit or log:
+        report = workspace.audit(folder, contract, log.read_text(errors="replace") if log else None)
+        lines = [f"{name}: {json.dumps(value)}" for name, value in report.items()]
+        lines += ["Without --log, what the agent read was not checked."] * (log is None)
+        return Result(report, "\n".join(lines), ok=report["clean"])
+    files = workspace.create(folder, contract, Versions(harness).load(), arm=arm, budget=budget, commands=COMMANDS)
+    text = f"Wrote {', '.join(files)} and ./cake in {folder}.\nStart a coding agent there, and tell it to follow AGENTS.md."
+    return Result({"workspace": str(folder), "workload": contract.name, "arm": arm, "files": files}, text)
