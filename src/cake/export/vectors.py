@@ -77,7 +77,7 @@ def record(bundle: Bundle, variant: Variant) -> Vector:
         )
         expected = b"".join(stores[tensor.name].tobytes() for tensor in bundle.tensors if tensor.usage != "in")
         return Vector({name: size for name, size in shape.items() if name in (*bundle.dimensions, *scalars)}, expected)
-    raise ValueError(f"found no small shape on which to test {variant.title}: {refusal}. Give one with --shape")
+    raise ValueError(f"{variant.title} refuses every small shape that its test could use: {refusal}")
 
 
 def probes(bundle: Bundle) -> Iterator[tuple[dict[str, Any], int]]:

@@ -186,7 +186,7 @@ class Plan:
         if isinstance(parameter, Tensor):
             self.setters_of[parameter.name].append(lambda address: setattr(slot, "value", address))
         else:
-            typed = np.frombuffer(slot, parameter.dtype.storage)
+            typed = np.ctypeslib.as_array(slot).reshape(1).view(parameter.dtype.storage)
             typed[0] = self.symbols[parameter.name]
             self.setters_of[parameter.name].append(lambda value: typed.__setitem__(0, value))
         return slot

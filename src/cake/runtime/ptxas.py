@@ -83,12 +83,12 @@ def read_warnings(log: str, lowered: Lowered) -> Iterator[Diagnostic]:
     # These are matched by their text, because their numbers differ between CUDA versions.
     for line in dict.fromkeys(log.splitlines()):
         if "instructions are serialized" in line or re.search(r"setmaxnreg'? ignored", line):
-            entry = next((entry for entry in lowered.entries if f"'{entry.name}'" in line), None)
+            named = next((entry for entry in lowered.entries if f"'{entry.name}'" in line), None)
             yield Diagnostic(
                 SERIALIZED if "serialized" in line else BUDGET_IGNORED,
                 line.rpartition("Performance Loss:")[2].strip(),
-                (entry.kernel if entry else lowered.program).where,
-                details={"kernel": entry.name} if entry else {},
+                (named.kernel if named else lowered.program).where,
+                details={"kernel": named.name} if named else {},
             )
 
 

@@ -25,7 +25,7 @@ def replayed(function: Function) -> Function:
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
         key: list[Any] = [*keywords]
-        addresses = []
+        addresses: list[int] = []
         given = (*arguments, *keywords.values()) if keywords else arguments
         for item in given:
             cls = type(item)

@@ -13,7 +13,8 @@ from cake.language.signature import Signature, TensorType
 def register(name: str, signature: Signature, run: Callable[..., None]) -> Any:
     if name.count("::") != 1:
         raise ValueError(f"an operator's name is like `mylibrary::matmul`, not {name!r}")
-    parameters, written = [], []
+    parameters: list[str] = []
+    written: list[str] = []
     for argument, declared in signature.arguments.items():
         if isinstance(declared, TensorType):
             alias = f"(a{len(parameters)}!)" if declared.usage != "in" else ""
