@@ -64,6 +64,7 @@ from cake.language.pipeline import pipeline
 from cake.language.products import mma, wgmma, wgmma_wait
 from cake.language.shared import View, shared, store_commit, store_wait
 from cake.language.signature import OneOf, dims, tune
+from cake.language.softmax import RunningSoftmax
 from cake.language.tensors import InOut, Out, Strided, Tensor, scratch
 from cake.language.tiles import (
     blocked,
@@ -92,6 +93,8 @@ __all__ = [
     "OneOf",
     "Out",
     "RunningArgmax",
+    "RunningSoftmax",
+   
     "Scalar",
     "Schedule",
     "ScheduleError",

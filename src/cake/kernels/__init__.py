@@ -7,6 +7,8 @@ from typing import Any
 
 _HOMES = {
     "matmul": "gemm.api",
+    "linear": "small_batch.api",
+    "attention": "softmax_attention.api",
     "chunk_kda": "kda.api",
     "fused_recurrent_kda": "kda.api",
     "flash_kda_fwd": "kda.api",

@@ -21,6 +21,7 @@ Box = Mapping[str, tuple[int, int]]
 """The least and the greatest value of some quantities."""
 
 FAMILIES = {
+    "linear": "cake.kernels.small_batch.family:LINEAR",
     "kmeans-assign": "cake.kernels.clustering.family:ASSIGN",
     "knn": "cake.kernels.neighbors.family:KNN",
 }

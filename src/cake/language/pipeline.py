@@ -16,6 +16,7 @@ from cake.language import control, tracer
 from cake.language.barriers import Barrier, barrier, sync_warp
 from cake.language.functions import where
 from cake.language.shared import View, shared
+from cake.language.tensors import Tensor
 from cake.language.values import Scalar, Variable, as_expr
 
 
@@ -98,6 +99,12 @@ class Pipeline:
             "move the commit there",
         )
         self._signal(self._producers, slot, 1)
+
+    def send(self, buffer: View, tensor: Tensor, at: Any, **options: Any) -> None:
+        """Acquire a slot, fill its stage of one buffer by TMA, and commit it. The options are those of `tma_load`."""
+        slot = self.acquire()
+        buffer[slot].tma_load(tensor, at, done=slot.full, **options)
+        self.commit(slot)
 
     def wait(self) -> Slot:
         """As a consumer, wait until the next slot is full."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -169,9 +169,9 @@ class Tile(Mutable):
     def copy(self) -> Tile:
         return wrap(self.expr)
 
-    def relabel(self, layout: Layout) -> Tile:
-        """The same registers, slot for slot, understood as another layout. No data moves."""
-        return self._pick(layout, tuple(range(self.expr.slots)))
+    def relabel(self, layout: Layout, slots: Sequence[int] | None = None) -> Tile:
+        """The same registers understood as another layout: slot for slot, or those in `slots`. No data moves."""
+        return self._pick(layout, tuple(range(self.expr.slots) if slots is None else slots))
 
     def broadcast_to(self, layout: Layout) -> Tile:
         """Repeat along reduced axes. A partial reduction gives each thread's elements that thread's own value."""

@@ -1,0 +1,1 @@
+"""Linear layers for a few rows at a time."""

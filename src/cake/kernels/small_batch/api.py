@@ -1,0 +1,31 @@
+"""`cake.kernels.linear`."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from cake.kernels.small_batch.direct import direct
+from cake.kernels.small_batch.family import LINEAR
+from cake.runtime import arrays
+
+
+@arrays.replayed
+def linear(x: Any, weight: Any, bias: Any = None) -> Any:
+    """`x @ weight.T + bias` for bf16 or f16 `x` of shape [..., K], `weight` [N, K] and `bias` [N], summed in float32.
+
+    It is tuned for up to 64 rows of `x`; for many more, `matmul(x, weight.T)` is faster.
+    """
+    arrays.check(x=x, weight=weight, bias=bias)
+    if x.ndim < 1 or weight.ndim != 2 or x.shape[-1] != weight.shape[1]:
+        raise ValueError(f"linear takes shapes [..., K] and [N, K], not {tuple(x.shape)} and {tuple(weight.shape)}")
+    (n, k), m = weight.shape, math.prod(x.shape[:-1])
+    if bias is not None and tuple(bias.shape) != (n,):
+        raise ValueError(f"`bias` must have shape ({n},), not {tuple(bias.shape)}")
+    out, rows = arrays.empty(x, (m, n)), x if x.ndim == 2 else x.reshape(m, k)
+    bias = None if bias is None else arrays.contiguous(bias)
+    if k % 8 or k == 0:
+        direct(arrays.contiguous(rows), arrays.contiguous(weight), bias, out, aligned=False, batch=16, depth=32)
+    else:
+        LINEAR.choose(M=m, N=n, K=k)(arrays.aligned(rows), arrays.aligned(weight), bias, out)
+    return out if x.ndim == 2 else out.reshape((*x.shape[:-1], n))

@@ -1,0 +1,39 @@
+"""An online softmax over register tiles, built from the plain vocabulary."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from cake.ir.dtypes import f32
+from cake.ir.layout import Layout
+from cake.language.functions import exp2, fma, maximum, where
+from cake.language.tiles import full, zeros
+from cake.language.values import Tile
+
+
+class RunningSoftmax:
+    """Each row's softmax of `scale * scores`, over f32 tiles that are seen one after another. `scale` is positive.
+
+    Masked scores are minus infinity: a finite stand-in could beat a real score.
+    """
+
+    def __init__(self, layout: Layout, scale: Any) -> None:
+        self._factor = scale * math.log2(math.e)
+        self._top = full(f32, layout.per_row, -math.inf)
+        self._sum = zeros(f32, layout.with_extent(1, "partial"))
+
+    def update(self, scores: Tile) -> Tile:
+        """Turn scores into unnormalized weights, in place. Returns the factor by which each row's earlier ones shrink."""
+        top = maximum(self._top, scores.fold("max", 1, chains=2).across_lanes("max") * self._factor)
+        shift = where(top == -math.inf, 0.0, top)
+        shrink = exp2(self._top - shift)
+        scores.set(exp2(fma(scores, self._factor, -shift)))
+        self._sum.set(fma(self._sum, shrink, scores.fold("add", 1, chains=2)))
+        self._top.set(top)
+        return shrink
+
+    def normalizer(self) -> Tile:
+        """What to multiply each row's weighted sum by; 0 for a row that is wholly masked."""
+        total = self._sum.across_lanes("add")
+        return where(total == 0, 0.0, 1 / total)
