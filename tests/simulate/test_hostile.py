@@ -12,6 +12,7 @@ from cake import InOut, Out, Strided, Tensor, bf16, f32, i32
 from cake.debug import stress
 from cake.simulate.run import simulate
 
+(N,) = cake.dims("N")
 X = np.arange(1, 4 * 32 + 1, dtype=np.float32).reshape(4, 32)
 
 
@@ -158,7 +159,7 @@ def test_a_polling_warp_does_not_starve_the_one_it_waits_for():
 
 def test_S39_a_tma_store_clips_rows_in_16_byte_units():
     @cake.schedule(target="sm_90a")
-    def tail(out: Strided[InOut[i32, 2, "N"]]):
+    def tail(out: Strided[InOut[i32, 2, N]]):
         team, box = cake.role("team", warps=1), cake.shared(i32, (1, 32))
         cake.grid(1)
         with team:
@@ -171,10 +172,7 @@ def test_S39_a_tma_store_clips_rows_in_16_byte_units():
 
     whole = np.zeros((2, 472), np.int32)
     stress(tail.trace(), whole[:, :468])
-    try:
-        simulate(tail.trace(), [whole[:, :466]])
-    except ValueError:
-        pytest.fail("the host refuses this shape, so the quirk must be shown another way")
+    simulate(tail.trace(), [whole[:, :466]])
     assert whole[0, 464:].tolist() == [7, 7, 7, 7, 0, 0, 0, 0]
     with pytest.raises(cake.ScheduleError, match=r"R010.*`out\[0, 466\]` lies past"):
         stress(tail.trace(), whole[:, :466])
@@ -203,7 +201,7 @@ def test_S40_masked_rows_that_hold_nan_poison_the_product():
 
 
 @cake.schedule(target="sm_90a")
-def softmax(scores: Tensor[f32, 1, "N"], out: Out[f32, 1, "N"], *, fault=False):
+def softmax(scores: Tensor[f32, 1, N], out: Out[f32, 1, N], *, fault=False):
     team = cake.role("team", warps=1)
     cake.grid(1)
     with team:

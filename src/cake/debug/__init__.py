@@ -36,7 +36,7 @@ def stress(
     seeds: int | Iterable[int] = 12,
     sm_count: int = 4,
 ) -> None:
-    """Simulate on copies of the arguments under many timings. Raises `ScheduleError` at the first wrong element or fault.
+    """Simulate on copies of the arguments under many timings. Raises `ScheduleError` at the first thing wrong.
 
     `expected` holds outputs by name; without it, the runs must agree. `seeds` is a count, or the seeds themselves.
     """

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -86,14 +87,14 @@ def _ascending(counts: Mapping[tuple[Any, Any], Any], size: Callable[[Any], int]
     return sorted(((size(item), *key) for key, item in counts.items()), key=lambda row: row[0])
 
 
-def small_shape(program: Program, inputs: Inputs | None = None) -> Shape:
-    """Start from a tiny shape, and grow each dimension while that makes more of the program repeat.
+def small_shape(program: Program, inputs: Inputs | None = None, fixed: Shape | None = None) -> Shape:
+    """Start from a tiny shape, and grow each dimension that is not `fixed` while more of the program repeats.
 
-    Raises `ValueError` if no starting shape runs.
+    A shape at which the run faults is returned at once. Raises `ValueError` if no starting shape fits.
     """
-    example = dict(program.example)
+    example, fixed = dict(program.example), fixed or {}
     extents = [item.shape for item in program.arguments if isinstance(item, Tensor)]
-    free = list(dict.fromkeys(symbol.name for symbol in find(extents, Symbol)))
+    free = [name for name in dict.fromkeys(symbol.name for symbol in find(extents, Symbol)) if name not in fixed]
     reasons = []
 
     def attempt(shape: Shape, max_steps: int) -> _Counting | None:
@@ -102,25 +103,30 @@ def small_shape(program: Program, inputs: Inputs | None = None) -> Shape:
             if any(np.prod(shape_of(tensor, symbols), dtype=float) > MAX_ELEMENTS for tensor in program.tensors):
                 raise _TooLong
             return _Counting(program, random_arguments(program, shape, inputs), SM_COUNT, "late").measure(max_steps)
-        except (ScheduleError, ValueError, _TooLong) as problem:
+        except (ValueError, _TooLong) as problem:
             reasons.append(str(problem) or "it takes too long to simulate")
             return None
 
-    for few, many in ((1, 64), (2, 128), (8, 256), (128, 1024)):
-        shape = {name: min(example[name], few if example[name] <= 96 else many) for name in free}
-        if best := attempt(shape, 10 * MAX_STEPS):
-            break
-    else:
-        raise ValueError(f"found no small shape at which {program} runs: {reasons[0]}")
-    max_steps = max(MAX_STEPS, 3 * best.steps)
-    # First a second trip of every loop, then enough passes to take a ring around twice, then a third trip.
-    for goal in ((2, 1), (2, 9), (3, 9)):
-        for name in reversed(free):
+    if not free:
+        return fixed
+    trying = fixed
+    try:
+        for few, many in ((1, 64), (2, 128), (8, 256), (128, 1024)):
+            trying = shape = {name: min(example[name], few if example[name] <= 96 else many) for name in free} | fixed
+            if best := attempt(shape, 10 * MAX_STEPS):
+                break
+        else:
+            raise ValueError(f"found no small shape for {program}, so give every dimension: {reasons[0]}")
+        max_steps = max(MAX_STEPS, 3 * best.steps)
+        # First a second trip of every loop, then enough passes to take a ring around twice, then a third trip.
+        for goal, name in itertools.product(((2, 1), (2, 9), (3, 9)), reversed(free)):
             for size in sorted({min(shape[name] * factor, example[name]) for factor in (2, 3, 5, 9)} - {shape[name]}):
-                outcome = attempt({**shape, name: size}, max_steps)
+                outcome = attempt(trying := {**shape, name: size}, max_steps)
                 if not outcome:
                     break
                 if outcome.coverage(*goal) > best.coverage(*goal):
-                    shape, best = {**shape, name: size}, outcome
+                    shape, best = trying, outcome
                     break
+    except ScheduleError:
+        return trying
     return shape

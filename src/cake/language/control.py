@@ -6,33 +6,29 @@ import builtins
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from types import FrameType
+from itertools import zip_longest
 from typing import Any
 
 from cake.instructions.scalar import Assume
 from cake.instructions.sync import Sync
 from cake.ir import resources
-from cake.ir.diagnostics import DECLARATION, LOOP_CARRIED, SCOPE, error
+from cake.ir.diagnostics import DECLARATION, LOOP_CARRIED, SCOPE, TRACED_BOOL, error
 from cake.ir.diagnostics import require as check
 from cake.ir.dtypes import boolean, i32
 from cake.ir.expr import ONE, SMS, ZERO, Const, Expr, Special, Value, apply
 from cake.ir.program import Body, For, If, RoleRegion, While, check_condition, statements
-from cake.language import tracer
+from cake.language import python_state, tracer
 from cake.language.values import Scalar, Variable, as_expr, let
 from cake.targets import Target
-
-
-def _numbers(frame: FrameType | None) -> dict[str, Any]:
-    return {name: item for name, item in frame.f_locals.items() if isinstance(item, int | float)} if frame else {}
 
 
 def _trace_loop(
     index: Value | None, at_end: Callable[[], None], build: Callable[[Body, Any], For | While]
 ) -> Iterator[Any]:
     """Record a loop's body, then run it once more: whatever differs the second time, Python was carrying."""
-    trace, frame, where = tracer.kernel(), next(tracer.user_frames(), None), tracer.here()
+    trace, frames, where = tracer.kernel(), list(tracer.user_frames()), tracer.here()
     first_name, outer_retracing = trace.count, trace.retracing
-    bodies, numbers = [], []
+    bodies, states = [], []
     for second in (False,) if outer_retracing else (False, True):
         trace.count, trace.retracing = first_name, outer_retracing or second
         region = tracer.open_region(is_loop=True)
@@ -40,18 +36,14 @@ def _trace_loop(
         yield index and Scalar(index)
         at_end()
         bodies.append(tracer.close_region(region))
-        numbers.append(_numbers(frame))
+        states.append({} if outer_retracing else python_state.snapshot(frames))
     trace.retracing = outer_retracing
-    changed = [name for name, item in numbers[0].items() if repr(numbers[-1].get(name)) != repr(item)]
-    if changed:
-        raise error(
-            LOOP_CARRIED, f"`{changed[0]}` changes from trip to trip, but the body is only traced, not run", where=where
-        )
+    python_state.refuse_carried(frames, states[0], states[-1])
     if bodies[0] != bodies[-1]:
         differing = [
-            one
-            for one, other in zip(statements(bodies[0]), statements(bodies[-1]), strict=False)
-            if one != other and not one.bodies
+            one or other
+            for one, other in zip_longest(statements(bodies[0]), statements(bodies[-1]))
+            if one != other and not (one or other).bodies
         ]
         raise error(
             LOOP_CARRIED,
@@ -66,6 +58,12 @@ class Range:
 
     def __init__(self, start: Expr, stop: Expr, step: Expr, unroll: int = 1) -> None:
         self._bounds, self._unroll = (start, stop, step), unroll
+
+    def __len__(self) -> int:
+        raise error(TRACED_BOOL, "a run-time loop has no length while tracing", "iterate over it with `for`")
+
+    def __bool__(self) -> bool:
+        return True
 
     def __iter__(self) -> Iterator[Any]:
         tracer.check_in_scope(self._bounds)
@@ -93,9 +91,11 @@ def repeat_while(condition: Callable[[], Any]) -> Iterator[None]:
 def _branch(condition: Expr, **changes: Any) -> Iterator[None]:
     check_condition(condition)
     tracer.check_in_scope(condition)
-    region = tracer.open_region(**changes)
+    region, python = tracer.open_region(**changes), None if changes else python_state.Branch()
     yield
     tracer.append(If(condition, tracer.close_region(region), where=region.where))
+    if python:
+        python.close()
 
 
 def when(condition: Any) -> AbstractContextManager[None]:
@@ -110,9 +110,10 @@ def otherwise() -> Iterator[None]:
     branch = before[-1] if before else None
     if not isinstance(branch, If) or branch.otherwise:
         raise error(DECLARATION, "`cake.otherwise()` must directly follow a `cake.when` block", "move it there")
-    region = tracer.open_region()
+    region, python = tracer.open_region(), python_state.Branch()
     yield
     before[-1] = replace(branch, otherwise=tracer.close_region(region))
+    python.close()
 
 
 def leader(of: str = "role") -> AbstractContextManager[None]:

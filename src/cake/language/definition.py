@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
-from cake.ir.diagnostics import DECLARATION, PYTHON, SHAPE, TYPE, Location, ScheduleError, error, require
+from cake.ir.diagnostics import DECLARATION, PYTHON, SHAPE, TYPE, UNSUPPORTED, Location, ScheduleError, error, require
 from cake.ir.dtypes import DType
 from cake.ir.expr import Symbol
 from cake.ir.program import Program
@@ -16,7 +16,7 @@ from cake.language.kernel import KernelTrace
 from cake.language.signature import Signature, TensorType
 from cake.language.tensors import Tensor
 from cake.language.values import Scalar, as_expr
-from cake.targets import target_named
+from cake.targets import TARGETS, target_named
 
 DEFAULT_EXTENT = 256
 """What a dimension is taken to be when the example leaves it out."""
@@ -45,7 +45,7 @@ class Definition:
         self.where = Location(function.__code__.co_filename, function.__code__.co_firstlineno)
         with self._located():
             for each in self.targets:
-                target_named(each)
+                require(each in TARGETS, UNSUPPORTED, f"unknown target {each!r}", f"use one of {', '.join(TARGETS)}")
             self.signature = Signature.of(function)
             for dim in self.static:
                 require(dim in self.signature.dimensions, DECLARATION, f"`static` names {dim}, which no tensor has")

@@ -58,6 +58,8 @@ def differs(tensor: Tensor, got: np.ndarray, wanted: np.ndarray, tolerance: floa
 class WatchedLaunch(Launch):
     """A run on copies of the arguments, with poisoned outputs, that remembers who wrote each element last."""
 
+    shows = False
+
     def __init__(self, program: Program, arguments: Sequence[Any], sm_count: int, timing: TimingChoice) -> None:
         copies = [_copy_with_margin(item) if isinstance(item, np.ndarray) and item.ndim else item for item in arguments]
         super().__init__(program, copies, sm_count, timing)
@@ -76,7 +78,8 @@ class WatchedLaunch(Launch):
             self._last_writer[tensor.name][index] = self._writers.setdefault(writer, len(self._writers))
 
     def show(self, shown: Shown) -> None:
-        """Many runs would print everything many times."""
+        if self.shows:
+            super().show(shown)
 
     def first_mismatch(self, expected: Mapping[str, np.ndarray], tolerance: float | None) -> Diagnostic | None:
         for name, tensor in self.outputs.items():
@@ -110,13 +113,15 @@ def first_failure(
     tolerance: float | None = None,
     choices: Iterable[TimingChoice] = timings(8),
     sm_count: int = 4,
+    shows: bool = False,
 ) -> Diagnostic | None:
     """The first fault or wrong element under any of the timings. The arguments are left as they are.
 
-    Without `expected`, which is by output name, every run must agree with the first.
+    Without `expected`, which is by output name, every run must agree with the first. With `shows`, the first prints.
     """
     for timing in choices:
         launch = WatchedLaunch(program, arguments, sm_count, timing)
+        launch.shows, shows = shows, False
         wanted = _checked(expected, launch) if expected is not None else {}
         try:
             launch.run()
