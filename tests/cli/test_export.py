@@ -6,6 +6,7 @@ import pytest
 from cake.export import vectors
 from cake.export.bundle import of_family
 from cake.export.write import render, write
+from cake.kernels.clustering import assign
 from cake.kernels.dispatch import Family, Route, Rule, Table
 from cake.loading import run_file
 from cake.runtime.compiler import find_tool
@@ -46,8 +47,8 @@ def test_a_family_builds_and_its_dispatcher_agrees(family, tmp_path):
 
 @needs_nvcc
 def test_a_library_program_builds_and_stands_alone(cli, tmp_path):
-    done = cli("export", "kmeans-assign", "--shape", "D=64", "--set", "width=128", "-o", tmp_path, "--json")
-    assert done.status == 0 and done.json["variants"][0]["static"] == {"D": 64}
+    done = cli("export", f"{assign.__file__}:assign", "--shape", "D=64", "--shape", "D=40", "-o", tmp_path, "--json")
+    assert done.status == 0 and [each["static"] for each in done.json["variants"]] == [{"D": 64}, {"D": 40}]
     assert not any(b".py" in (tmp_path / name).read_bytes() for name in done.json["files"] if not name.endswith(".bin"))
     make(tmp_path, "build/bench")
     assert (tmp_path / "build/libkmeans_assign.a").exists()
