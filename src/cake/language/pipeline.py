@@ -112,8 +112,12 @@ class Pipeline:
 
     def release(self, slot: Slot | None = None) -> None:
         """Hand a slot, by default the one last waited for, back to the producers."""
-        slot = slot or Slot(self, Scalar(as_expr(self._cursor(self._consumers)[0]))).previous
-        self._signal(self._consumers, slot, self._blocks)
+        self._signal(self._consumers, slot or self.latest, self._blocks)
+
+    @property
+    def latest(self) -> Slot:
+        """The slot that this consumer last waited for, even if that was in an earlier trip of a loop."""
+        return Slot(self, Scalar(as_expr(self._cursor(self._consumers)[0]))).previous
 
     def skip(self, count: Any = 1) -> None:
         """Pass over slots that another copy of this role takes."""

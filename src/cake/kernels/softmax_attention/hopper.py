@@ -86,25 +86,29 @@ def attention(
                 scores.set(cake.where(cake.col_index(layout).broadcast_to(layout) < seen - last, scores, -math.inf))
                 softmax.update(scores)
                 weights = scores.to(q.dtype)
+                v_ring.wait()
 
                 for _ in cake.range(0, last, keys):
                     scores, slot = cake.empty(f32, layout), k_ring.wait()
                     if take_turns:
                         turn[me].sync()
                     cake.wgmma(scores, queries, k_tile[slot].T, accumulate=False, negate=negated)
-                    cake.wgmma(acc, weights, v_tile[v_ring.wait()])
+                    cake.wgmma(acc, weights, v_tile[v_ring.latest])
                     if take_turns:
                         turn[1 - me].arrive()
                     cake.wgmma_wait(1)
                     k_ring.release(slot)
                     shrink = softmax.update(scores)
+                    cake.pin(scores)
+                    # ptxas would move the wait for the product above the softmax, were this wait not between them.
+                    following = v_ring.wait()
                     cake.wgmma_wait(0)
-                    v_ring.release()
+                    v_ring.release(following.previous)
                     weights.set(scores.to(q.dtype))
                     acc *= shrink
 
                 q_ring.release()
-                cake.wgmma(acc, weights, v_tile[v_ring.wait()])
+                cake.wgmma(acc, weights, v_tile[v_ring.latest])
                 normalizer = softmax.normalizer()
                 cake.wgmma_wait(0)
                 v_ring.release()
