@@ -41,6 +41,10 @@ class Shuffle(Instruction):
             "a shuffle keeps type and layout",
         )
 
+    @property
+    def copies(self) -> Value:
+        return self.source
+
     def describe(self) -> tuple[Effect, ...]:
         return (Collective("warp"),)
 

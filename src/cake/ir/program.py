@@ -77,6 +77,11 @@ class Instruction(Statement):
     def updates(self) -> Value | None:
         return getattr(self, "target", None)
 
+    @property
+    def copies(self) -> Value | None:
+        """The registers of which each thread's result is some thread's copy, if there are such."""
+        return None
+
     @cached_property
     def operands(self) -> tuple[object, ...]:
         return tuple(

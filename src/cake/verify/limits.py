@@ -5,3 +5,15 @@ MAX_STATEMENTS = 50_000
 MAX_NESTING = 24
 MAX_EXPRESSION = 20_000
 """Nodes in the operands of one statement."""
+MAX_STATES = 6_000
+"""Distinct states at the heads of loops, in one attempt at induction."""
+MAX_STEPS = 1_000_000
+"""Steps of all attempts at induction over one kernel."""
+MAX_SOLVER_WORK = 600_000
+"""About the number of inequalities that the solver handles."""
+MAX_WITNESS_STEPS = 150_000
+"""Steps of one witness. The search for a failing one ends after twice as many."""
+MAX_UNROLLED_TRIPS = 256
+"""In a witness, a longer loop without synchronization is run as any trip."""
+MAX_DATA_TRIPS = 10
+"""In a witness, the trips of a loop that depends on data."""

@@ -2,13 +2,35 @@
 
 from __future__ import annotations
 
-from cake.ir.program import Program
-from cake.verify.report import Report
+from cake.ir.effects import Precondition
+from cake.ir.program import Program, instructions
+from cake.targets import target_named
+from cake.verify.proof.prover import Prover
+from cake.verify.report import Report, Verdict
+from cake.verify.rules import Subject
 from cake.verify.static import check_static
+
+_WORST_FIRST: tuple[Verdict, ...] = ("error", "incomplete", "bounded", "proved")
 
 
 def check(program: Program) -> Report:
-    found = tuple(check_static(program))
+    """Whether a program is safe to launch, for every shape that meets its requirements and every interleaving."""
+    found = check_static(program)
     if any(each.severity == "error" for each in found):
-        return Report("error", found)
-    return Report("incomplete", found, not_analyzed=("races and deadlocks",))
+        return Report("error", tuple(found))
+    findings = [Prover(Subject(program, kernel, target_named(program.target))).run() for kernel in program.kernels]
+    assumed = [
+        effect.text
+        for kernel in program.kernels
+        for instruction in instructions(kernel.body)
+        for effect in instruction.effects
+        if isinstance(effect, Precondition)
+    ]
+    return Report(
+        min((finding.verdict for finding in findings), key=_WORST_FIRST.index),
+        tuple(dict.fromkeys([*(each for finding in findings for each in finding.diagnostics), *found])),
+        tuple(dict.fromkeys([*(requirement.text for requirement in program.requirements), *assumed])),
+        tuple(shape for finding in findings for shape in finding.shapes),
+        tuple(dict.fromkeys(what for finding in findings for what in finding.not_analyzed)),
+        sum(finding.states for finding in findings),
+    )

@@ -1,0 +1,461 @@
+"""Running a walker's scalar steps: registers, branches and loops.
+
+A branch that threads may take differently is run as far as it *may* be, and what both ways know is kept.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from cake.verify.limits import MAX_DATA_TRIPS, MAX_UNROLLED_TRIPS
+from cake.verify.proof import forms
+from cake.verify.proof.forms import INF, Atom, Form, Number
+from cake.verify.proof.formulas import MASK, PC, Registers
+from cake.verify.proof.known import Exhausted, Fork, Impossible, Known, Undetermined, constraints, is_periodic
+from cake.verify.proof.order import Order, State, Unanalyzable, Walker
+from cake.verify.proof.script import SCALAR_STEPS, Loop, Precision, Region, Step, Variable
+from cake.verify.proof.slicing import FRESH, QUEUES, SIGNALS
+
+BLOCKED = -1
+Handler = Callable[[State, Walker, Registers, Step], int | None]
+"""Takes a step, and gives the next position, or None for the following one. It changes nothing before it forks."""
+Estimate = tuple[Number, float, float]
+"""A function of the thread's index, plus something in a range."""
+_SHORT_PERIOD = 16
+
+
+class Control:
+    def __init__(self, order: Order, walkers: list[Walker], precision: Precision, inductive: bool, budget: int) -> None:
+        self.order, self.walkers, self.precision, self.inductive, self.budget = (
+            order,
+            walkers,
+            precision,
+            inductive,
+            budget,
+        )
+        self.handlers: dict[str, Handler] = {kind: getattr(self, f"_{kind}") for kind in SCALAR_STEPS}
+        self.uncertain = 0
+        """How many regions that may not run are around the step. No path is split inside one."""
+        self._rehearsing = False
+        self._shares_values = any(walker.script.slice.traffic.mailboxes for walker in walkers)
+        self._masks: dict[tuple[Form, int], int] = {}
+        self._settled: dict[tuple[Form, int], list[Atom]] = {}
+
+    def run(self, state: State, walker: Walker, stop: int = -1) -> bool:
+        """Step until the walker blocks or comes to `stop`. Returns whether it moved."""
+        registers, steps, handlers, taken = state.registers[walker.index], walker.script.steps, self.handlers, 0
+        while (pc := registers[PC]) != stop:
+            step = steps[pc]
+            target = (
+                None
+                if self._rehearsing and step.kind not in SCALAR_STEPS
+                else handlers[step.kind](state, walker, registers, step)
+            )
+            if target == BLOCKED:
+                break
+            registers[PC] = pc + 1 if target is None else target
+            taken += 1
+            self.budget -= 1
+            if self.budget < 0:
+                raise Exhausted("steps")
+        return taken > 0
+
+    # Numbers, as the threads of a mask have them.
+
+    def settled(self, state: State, walker: Walker, number: Number, mask: int, longest: int = _SHORT_PERIOD) -> Number:
+        """The number, with what cycles from trip to trip replaced by its value. Forks."""
+        if isinstance(number, int):
+            return number
+        if number.varies and mask & mask - 1 == 0:
+            number = forms.replace(number, walker.thread.terms[0][0], mask.bit_length() - 1)
+        if isinstance(number, Form) and number.counted:
+            if (number, longest) not in self._settled:
+                self._settled[number, longest] = sorted(_cycles(number, longest), key=lambda atom: -atom.id)
+            for atom in self._settled[number, longest]:
+                number = forms.replace(number, atom, state.known.value(atom.form))
+        return number
+
+    def truth(self, state: State, walker: Walker, condition: Number, mask: int, forks: bool) -> tuple[int, int]:
+        """The threads of the mask in which a condition must hold, and those in which it may."""
+        if isinstance(condition, Form) and not condition.by_thread:
+            condition = self.settled(state, walker, condition, mask)
+        if isinstance(condition, int):
+            return (mask, mask) if condition else (0, 0)
+        if condition.by_thread:
+            if (condition, walker.size) not in self._masks:
+                self._masks[condition, walker.size] = forms.to_mask(forms.per_thread(condition) != 0)
+            mask &= self._masks[condition, walker.size]
+            return mask, mask
+        if not condition.varies or mask & mask - 1 == 0:
+            with suppress(Undetermined) if forks else suppress(Undetermined, Fork):
+                holds = state.known.value(condition)
+                if forks and condition.counted and not is_periodic(condition):
+                    # The facts that decided it may be weakened before a slower role asks the same question.
+                    state.known = state.known.supposing(condition if holds else 1 - condition)
+                return (mask, mask) if holds else (0, 0)
+            return 0, mask
+        if (atom := condition.atom) and atom.op == "both":
+            first, second = sorted(atom.args, key=lambda part: not part.by_thread)
+            must, may = self.truth(state, walker, first, mask, forks)
+            also_must, may = self.truth(state, walker, second, may, forks) if may else (0, 0)
+            return must & also_must, may
+        if isinstance(opposite := 1 - condition, Form) and opposite.atom:
+            must, may = self.truth(state, walker, opposite, mask, forks)
+            return mask & ~may, mask & ~must
+        return 0, mask
+
+    def unknown(
+        self, state: State, walker: Walker, name: str, limits: forms.Range, varies: bool, slot: int | None = None
+    ) -> Number:
+        """A value of which nothing is known, and which no register but `slot` refers to."""
+        if limits[0] == limits[1]:
+            return int(limits[0])
+        registers = state.registers[walker.index]
+        held = [value for at, value in enumerate(registers) if type(value) is Form and at != slot]
+        if self._shares_values:
+            held += [
+                value
+                for other in (*state.registers, state.cells.values())
+                if other is not registers
+                for value in other
+                if type(value) is Form
+            ]
+        for serial in range(len(held) + 1):
+            atom = walker.thread.algebra.atom("unknown", (name, walker.index, serial), limits, varies).terms[0][0]
+            if not any(atom in value.atoms for value in held):
+                break
+        if atom in state.known.atoms:
+            state.known = state.known.without(lambda form: atom in form.atoms)
+        return atom.form
+
+    # Registers.
+
+    def _set(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
+        registers[step.slot] = step.inputs[0](registers)  # type: ignore[index]
+
+    def _forget(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
+        like: Atom = step.subject
+        limits = (like.low, like.high)
+        for copied in step.inputs:
+            if not forms.varies(source := copied(registers)):
+                registers[step.slot] = source  # type: ignore[index]
+                return
+            limits = forms.bounds(source)
+        registers[step.slot] = self.unknown(state, walker, like.args[0], limits, like.varies, step.slot)  # type: ignore[index]
+
+    def _assign(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
+        variable, value = step.subject, step.inputs[0](registers)
+        if type(value) is Form and not self.uncertain and variable.recurrence != FRESH:
+            value = self.settled(state, walker, value, registers[MASK])
+            if isinstance(value, Form) and not value.varies:
+                with suppress(Undetermined):
+                    if is_periodic(value) or (
+                        variable.steers and len(step.loops) > variable.depth and value.high - value.low <= _SHORT_PERIOD
+                    ):
+                        value = state.known.value(value)
+                    elif variable.counts:
+                        state.known.residue(value, state.known.context.periods.get(variable.name, 1))
+        self.write(walker, registers, variable, value)
+
+    def write(self, walker: Walker, registers: Registers, variable: Variable, value: Number) -> None:
+        mask = registers[MASK]
+        if mask != walker.everyone:
+            others = forms.seen_by(registers[variable.slot], walker.everyone & ~mask)
+            value = forms.where(forms.member(walker.thread, mask), value, others)
+        registers[variable.slot] = value
+
+    def _assume(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
+        condition = self.settled(state, walker, step.inputs[0](registers), registers[MASK], 0)
+        known = state.known.supposing(condition) if self.uncertain else state.known
+        for number in () if self.uncertain else constraints(condition):
+            # What holds of only some threads' indices would mislead the others.
+            if registers[MASK] == walker.everyone or forms.split_by_thread(number)[0] == 0:
+                if (narrowed := known.at_least_zero(number)) is None:
+                    raise Impossible
+                known = narrowed
+        state.known = known
+
+    # Branches.
+
+    def _branch(self, state: State, walker: Walker, registers: Registers, step: Step) -> int | None:
+        region, mask = step.subject, registers[MASK]
+        condition = region.test(registers)
+        forks = not self.uncertain and (region.holds > 0 or self.precision.thorough)
+        must, may = self.truth(state, walker, condition, mask, forks)
+        if must != may:
+            self._need_no_signals(walker, region)
+            self._either_way(state, walker, region, condition, may, mask & ~must)
+            return region.end + 1
+        registers[region.saved] = (mask, mask & ~must, state.known.varying if 0 < must < mask else None)
+        registers[MASK] = must or mask
+        return None if must else region.last + 1
+
+    def _otherwise(self, state: State, walker: Walker, registers: Registers, step: Step) -> int | None:
+        region = step.subject
+        others = registers[region.saved][1]
+        if not others or region.end == region.last + 1:
+            return region.end
+        self._forget_narrow_facts(state, registers[region.saved][2])
+        registers[MASK] = others
+        return None
+
+    def _merge(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
+        registers[MASK], _, before = registers[step.subject.saved]
+        self._forget_narrow_facts(state, before)
+
+    _leave = _merge
+
+    def _forget_narrow_facts(self, state: State, before: frozenset[object] | None) -> None:
+        """What was learnt of per-thread values under a mask does not hold outside it."""
+        known = state.known
+        if before is not None and not known.varying <= before:
+            state.known = known.without(lambda form: form.varies and (form, known.ranges.get(form)) not in before)
+
+    def _need_no_signals(self, walker: Walker, region: Region) -> None:
+        if region.holds & SIGNALS:
+            raise Unanalyzable(
+                "a barrier is used under a condition on which a warp's threads may disagree",
+                region.source.where,
+                walker.role,
+            )
+
+    @contextmanager
+    def _perhaps(self, state: State, walker: Walker) -> Iterator[None]:
+        """Afterwards the registers and the facts are as before, and only what is ordered either way is."""
+        before = State()
+        before.rows, before.queues, before.cells = list(state.rows), dict(state.queues), dict(state.cells)
+        registers, known, written = state.registers[walker.index], state.known, state.written
+        saved = list(registers)
+        self.uncertain += 1
+        try:
+            yield
+        except (Fork, Impossible) as interruption:
+            state.rows, state.queues, state.cells, state.written = before.rows, before.queues, before.cells, written
+            self.order.extend(state.rows)
+            if isinstance(interruption, Fork):
+                raise
+        else:
+            if not self._rehearsing:
+                self.order.merge(state, before)
+                state.cells = dict(state.cells.items() & before.cells.items())
+        finally:
+            self.uncertain -= 1
+            registers[:], state.known = saved, known
+
+    def _estimates(self, state: State, walker: Walker, region: Region, given: Number = 1) -> list[Estimate] | None:
+        """The carried variables' values where `given` holds, or None if it cannot."""
+        registers, known, found = state.registers[walker.index], state.known.supposing(given), []
+        try:
+            for variable in region.carried:
+                by_thread, rest = forms.split_by_thread(forms.seen_by(registers[variable.slot], registers[MASK]))
+                found.append((by_thread, *known.range(rest)))
+        except Impossible:
+            return None
+        return found if given != 0 else None
+
+    def _adopt(self, state: State, walker: Walker, region: Region, estimates: list[Estimate]) -> None:
+        for variable, (by_thread, low, high) in zip(region.carried, estimates, strict=True):
+            value = by_thread + self.unknown(state, walker, f"~{variable.name}", (low, high), variable.varies)
+            self.write(walker, state.registers[walker.index], variable, value)
+
+    def _either_way(
+        self, state: State, walker: Walker, region: Region, condition: Number, taking: int, skipping: int
+    ) -> None:
+        registers, outcome = state.registers[walker.index], None
+        for holds, mask, first, last in (
+            (condition, taking, region.first, region.last),
+            (1 - condition, skipping, region.last + 1, region.end),
+        ):
+            if mask and (first < last or region.carried):
+                with self._perhaps(state, walker):
+                    registers[PC], registers[MASK], state.known = first, mask, state.known.supposing(holds)
+                    self.run(state, walker, last)
+                    outcome = _hull(outcome, self._estimates(state, walker, region))
+        if outcome:
+            self._adopt(state, walker, region, outcome)
+
+    # Loops.
+
+    def _enter(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
+        loop: Loop = step.subject
+        tick: Number = loop.skew(registers)
+        if loop.depth is not None and self.inductive and not self.uncertain:
+            if (known := state.known.at_least_zero(loop.stride(registers) - 1)) is None:
+                raise Unanalyzable("a loop's step is not positive", loop.source.where)
+            state.known = known
+            tick += self._origin(state, walker, loop)
+        registers[loop.tick], registers[loop.saved] = tick, (registers[MASK], 0, None)
+
+    def _origin(self, state: State, walker: Walker, loop: Loop) -> Number:
+        """A form that is 0 now, over the count that other roles use for this loop if there is one."""
+        own, known = state.registers[walker.index], state.known
+        parent = own[loop.parent.tick] if loop.parent else 0
+        for serial in range(len(own) * len(self.walkers)):
+            count = walker.thread.algebra.atom("count", (loop.depth, parent, serial), (0, INF))
+            atom = count.terms[0][0]
+            shared = any(
+                registers is not own and other.tick_of(registers, atom)
+                for other, registers in zip(self.walkers, state.registers, strict=True)
+            )
+            zeros = [
+                form * form.factor(atom) - int(low) * form.factor(atom)
+                for form, (low, high) in _pinned(known, atom)
+                if low == high
+            ]
+            zeros.sort(key=lambda zero: (len(forms.terms_of(zero)) > 1) != loop.continues)
+            if zeros and (shared or not loop.continues):
+                return zeros[0]
+            if not shared and not any(
+                type(value) is Form and atom in value.atoms
+                for registers in (*state.registers, state.cells.values())
+                for value in registers
+            ):
+                break
+        known = known.forgetting(lambda form: atom in form.atoms)
+        known.context.note_question(count - 1)
+        state.known = known.context.known({**known.ranges, count: (0, 0)}, known.residues)
+        return count
+
+    def _align(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
+        """Split on the residues that earlier attempts turned out to need, while the count is still known."""
+        loop, context = step.subject, state.known.context
+        tick, trips = registers[loop.tick], loop.trips(registers)
+        if type(tick) is Form:
+            period = math.lcm(*(context.period(atom) for atom, _ in forms.terms_of(trips)))
+            with suppress(Undetermined):
+                state.known.residue(trips, period)
+                state.known.residue(tick, math.lcm(period, context.periods.get(loop.depth, 1)))
+            for number in (tick, trips):
+                for at in range(self.precision.window) if isinstance(number, Form) else ():
+                    context.note_question(number - at - 1)
+
+    def _park(self, state: State, walker: Walker, registers: Registers, step: Step) -> int | None:
+        return BLOCKED if type(registers[step.subject.tick]) is Form else None
+
+    def _test(self, state: State, walker: Walker, registers: Registers, step: Step) -> int | None:
+        loop, mask = step.subject, registers[MASK]
+        condition, tick = loop.test(registers), registers[loop.tick]
+        forks = bool(loop.holds & (SIGNALS | QUEUES)) and not self.uncertain
+        if type(tick) is Form:
+            forks = True
+            # The trip before was taken: that fact makes the count equal to the bound when the loop ends.
+            if loop.trips(registers) is not False and isinstance(
+                past := loop.trips(registers) - tick + loop.skew(registers), Form
+            ):
+                for back in range(loop.ratio + 1):
+                    state.known.context.note_question(past + back - 1)
+        elif not loop.holds & SIGNALS:
+            longest = self.precision.unroll * 2 if self.inductive else MAX_UNROLLED_TRIPS * (64 if forks else 1)
+            if max(
+                tick - loop.skew(registers), forms.bounds(loop.trips(registers))[1] // loop.ratio
+            ) > longest and not (forks and not self.inductive):
+                return self._summarize(state, walker, loop)
+        must, may = self.truth(state, walker, condition, mask, forks)
+        if must != may or (type(tick) is Form and 0 < must < mask):
+            self._need_no_signals(walker, loop)
+            if type(tick) is Form:
+                raise Unanalyzable(
+                    "the threads of a warp may leave this loop at different trips", loop.source.where, walker.role
+                )
+            return self._summarize(state, walker, loop)
+        if not must:
+            return loop.end
+        if not self.inductive and type(condition) is Form and not condition.by_thread and tick > MAX_DATA_TRIPS:
+            raise Impossible
+        registers[MASK] = must
+        return None
+
+    def _next(self, state: State, walker: Walker, registers: Registers, step: Step) -> int:
+        loop: Loop = step.subject
+        registers[loop.tick] += loop.ratio
+        return loop.first - 2
+
+    def _summarize(self, state: State, walker: Walker, loop: Loop) -> int:
+        """Run the rest of a loop as any number of trips with any index."""
+        registers = state.registers[walker.index]
+        counted = loop.outline is not None
+        entering = self._estimates(state, walker, loop, 1 if counted else loop.test(registers))
+        if entering is None:
+            return loop.end
+        leaving = self._estimates(state, walker, loop)
+
+        def trip(estimates: list[Estimate]) -> tuple[list[Estimate] | None, list[Estimate] | None]:
+            with self._perhaps(state, walker):
+                self._adopt(state, walker, loop, estimates)
+                if counted:
+                    varies = forms.varies(loop.test(registers)) or forms.varies(loop.stride(registers))
+                    registers[loop.tick] += (
+                        self.unknown(state, walker, f"trip{loop.tick}", (0, INF), varies) * loop.ratio
+                    )
+                registers[PC], state.known = loop.first, state.known.supposing(loop.test(registers))
+                self.run(state, walker, loop.last)
+                return self._estimates(state, walker, loop, 1 if counted else loop.test(registers)), self._estimates(
+                    state, walker, loop
+                )
+            return None, None
+
+        rehearsing, self._rehearsing = self._rehearsing, True
+        try:
+            while loop.carried and (wider := _hull(entering, trip(entering)[0]) or []) != entering:
+                entering = [widened(old, new, loop.constants) for old, new in zip(entering, wider, strict=True)]
+        finally:
+            self._rehearsing = rehearsing
+        before = None
+        while before != (state.rows, state.queues):
+            before = (list(state.rows), dict(state.queues))
+            leaving = _hull(leaving, trip(entering)[1])
+        self._adopt(state, walker, loop, leaving or entering)
+        return loop.end
+
+
+def _pinned(known: Known, count: Atom) -> Iterator[tuple[Form, forms.Range]]:
+    for form in known.ranges:
+        if abs(form.factor(count)) == 1 and not any(count in atom.inner for atom, _ in form.terms if atom is not count):
+            yield form, known.range(form)
+
+
+def _cycles(number: Form, longest: int) -> Iterator[Atom]:
+    """The remainders, by small numbers, of what counts trips."""
+    for atom, _ in number.terms:
+        if (
+            atom.op == "mod"
+            and not atom.varies
+            and isinstance(atom.args[1], int)
+            and atom.args[1] <= longest
+            and _counts(atom.args[0])
+        ):
+            yield atom
+        elif atom.op in forms.BUILDERS and atom.counted:
+            for arg in atom.args:
+                yield from _cycles(arg, longest) if type(arg) is Form else ()
+
+
+def _counts(number: Form) -> bool:
+    return any(
+        atom.op == "count" or (atom.op == "floordiv" and isinstance(atom.args[1], int) and _counts(atom.args[0]))
+        for atom, _ in number.terms
+    )
+
+
+def _hull(ours: list[Estimate] | None, theirs: list[Estimate] | None) -> list[Estimate] | None:
+    if ours is None or theirs is None:
+        return theirs if ours is None else ours
+    return [hull(a, b) for a, b in zip(ours, theirs, strict=True)]
+
+
+def hull(a: Estimate, b: Estimate) -> Estimate:
+    if a[0] != b[0]:
+        a, b = (
+            (0, low + forms.bounds(by_thread)[0], high + forms.bounds(by_thread)[1]) for by_thread, low, high in (a, b)
+        )
+    return a[0], min(a[1], b[1]), max(a[2], b[2])
+
+
+def widened(old: Estimate, new: Estimate, constants: set[int]) -> Estimate:
+    """A bound that has moved goes on to the next constant nearby in the code, so that it soon stops."""
+    stops = [stop for constant in constants | {0} for stop in (constant - 1, constant, constant + 1)]
+    low = new[1] if new[1] >= old[1] else max((stop for stop in stops if stop <= new[1]), default=-INF)
+    high = new[2] if new[2] <= old[2] else min((stop for stop in stops if stop >= new[2]), default=INF)
+    return new[0], low, high

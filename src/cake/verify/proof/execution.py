@@ -1,0 +1,448 @@
+"""One cluster of a kernel, ready to run: its walkers, and the steps that synchronize and touch memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from cake.ir.effects import Drains
+from cake.ir.resources import BarrierRef, NamedBarrier
+from cake.verify import codes
+from cake.verify.proof import forms, tickets
+from cake.verify.proof.barriers import Barriers, MBarrier
+from cake.verify.proof.control import BLOCKED, Control
+from cake.verify.proof.footprints import Index
+from cake.verify.proof.forms import Form, Number
+from cake.verify.proof.formulas import FIXED_REGISTERS, MASK, PC, Launch, Registers
+from cake.verify.proof.known import LONGEST_PERIOD, Fork, Known, Undetermined
+from cake.verify.proof.memory import Memory, Site
+from cake.verify.proof.order import Order, Party, State, Unanalyzable, Violation, Walker
+from cake.verify.proof.preparation import Prepared
+from cake.verify.proof.script import Access, Precision, Script, Step
+from cake.verify.proof.tensors import Tensors
+
+
+class Execution:
+    """With symbols in `launch` it runs one witness; without, loops are left to the induction."""
+
+    def __init__(self, prepared: Prepared, launch: Launch, precision: Precision, budget: int) -> None:
+        self.kernel, self.order, inductive = prepared.kernel, Order(), launch.symbols is None
+        self.doubts: list[Violation] | None = None if inductive else []
+        self.walkers: list[Walker] = []
+        self.scripts = [
+            Script(sliced, launch, sliced.role.name in prepared.by_warp, precision) for sliced in prepared.slices
+        ]
+        for rank in range(self.kernel.cluster):
+            for script in self.scripts:
+                self._add_walkers(script, rank, launch)
+        if inductive:
+            self._share_units()
+        depths: dict[str, int] = {}
+        for effect in (
+            step.subject for script in self.scripts for step in script.steps if isinstance(step.subject, Drains)
+        ):
+            depths[effect.queue] = max(depths.get(effect.queue, 0), effect.keep + 2)
+        self.control = Control(self.order, self.walkers, precision, inductive, budget)
+        self.barriers = Barriers(self.kernel, self.order, self.walkers)
+        self.memory = Memory(self.kernel, self.order, depths, prepared.footprints, self.doubts)
+        self.tensors = Tensors(self.order, self.memory, prepared.traffic)
+        self.starts = [self.order.event(causal=True) for _ in range(self.kernel.cluster)]
+        """The event that each block has started."""
+        for kind in {step.kind for script in self.scripts for step in script.steps} - self.control.handlers.keys():
+            self.control.handlers[kind] = getattr(self, f"_{kind}")
+
+    def _add_walkers(self, script: Script, rank: int, launch: Launch) -> None:
+        role = script.slice.role
+        size = 1 if script.by_warp else role.warps
+        thread = launch.algebra.atom("thread", (), (0, 32 * size - 1), True)
+        for copy in range(role.copies):
+            for first in range(0, role.warps, size):
+                name = f"`{role}{f'[{copy}]' * (role.copies > 1)}`" + f" warp {first}" * (
+                    size < role.warps and first > 0
+                )
+                name += f" in block {rank}" * (self.kernel.cluster > 1)
+                self.walkers.append(
+                    Walker(len(self.walkers), role, copy, rank, range(first, first + size), script, thread, name)
+                )
+                self.order.enrol(self.walkers[-1])
+
+    def _share_units(self) -> None:
+        """Loops to one bound count in one unit, so that teams which take turns keep step with a role that does not."""
+        loops = [(loop, loop.outline) for script in self.scripts for loop in script.loops if loop.outline]
+        for loop, (bound, step) in loops:
+            unit = math.gcd(
+                *(
+                    other_step
+                    for other, (other_bound, other_step) in loops
+                    if (other.depth, other_bound) == (loop.depth, bound)
+                )
+            )
+            loop.ratio = step // unit if 0 < step <= 8 * unit else 1
+
+    def start(self, known: Known) -> State:
+        state = State()
+        state.registers = [
+            [
+                0,
+                walker.everyone,
+                walker.thread + 32 * walker.warps.start,
+                walker.copy,
+                walker.rank,
+                32 * (walker.role.first + walker.copy * walker.role.warps),
+                *[None] * (walker.script.size - FIXED_REGISTERS),
+            ]
+            for walker in self.walkers
+        ]
+        state.barriers, state.meetings, state.cells, state.queues = [None] * len(self.barriers.all), {}, {}, {}
+        state.known, state.rows, state.written = known, [], self.memory.nothing_written
+        self.order.extend(state.rows)
+        state.happen(sum(self.starts) | self.tensors.previous_launch)
+        for walker in self.walkers:
+            self.order.party(state, walker, walker.everyone).acquire(state.rows, ~self.starts[walker.rank])
+        return state
+
+    def advance(self, state: State) -> None:
+        """Run until every walker has ended, is blocked, or is parked at the head of a loop. Forks."""
+        self.order.extend(state.rows)
+        run, idle, at = self.control.run, 0, 0
+        while idle < len(self.walkers):
+            idle = 1 if run(state, self.walkers[at]) else idle + 1
+            at = (at + 1) % len(self.walkers)
+
+    def planned(self, plan: Callable[..., Any], state: State, walker: Walker, registers: Registers, step: Step) -> Any:
+        """What a step's operands come to. That depends on the path only if one of them is unknown."""
+        key = (step.key(registers), self.control.uncertain > 0)
+        found = step.plans.get(key)
+        if found is None and (found := step.plans.get((key, state.known))) is None:
+            numbers = [formula(registers) for formula in step.inputs]
+            found = plan(state, walker, registers[MASK], step, numbers)
+            step.plans[
+                key if all(type(number) is not Form or number.by_thread for number in numbers) else (key, state.known)
+            ] = found
+        return found
+
+    def _groups(
+        self, state: State, walker: Walker, mask: int, step: Step, numbers: list[Number]
+    ) -> dict[tuple[int, ...], int]:
+        """The masks of the threads in which the numbers have each combination of values."""
+        columns = []
+        for number in numbers:
+            by_thread, rest = forms.split_by_thread(self.control.settled(state, walker, number, mask, LONGEST_PERIOD))
+            try:
+                if forms.varies(rest) and mask & mask - 1:
+                    raise Undetermined
+                columns.append(forms.per_thread(by_thread) + state.known.value(rest))
+            except Undetermined:
+                raise Unanalyzable(
+                    f"the barrier, block or byte count is `{rest}`, which takes too many values",
+                    step.source.where,
+                    walker.role,
+                ) from None
+            except Fork:
+                if self.control.uncertain:
+                    raise Unanalyzable(
+                        "the block depends on data, under a condition that does too", step.source.where, walker.role
+                    ) from None
+                raise
+        if all(isinstance(column, int) for column in columns):
+            return {tuple(columns): mask}
+        groups: dict[tuple[int, ...], int] = {}
+        for thread, values in enumerate(np.stack(np.broadcast_arrays(*columns), axis=1).tolist()):
+            if mask >> thread & 1:
+                groups[tuple(values)] = groups.get(tuple(values), 0) | 1 << thread
+        return groups
+
+    def _ranks(self, walker: Walker, step: Step, peer: int | None, multicast: int | None) -> list[int]:
+        size = self.kernel.cluster
+        if multicast is not None and not 0 < multicast < 1 << size:
+            raise walker.fault(
+                codes.OUTSIDE_CLUSTER,
+                f"the multicast mask is {multicast:#b}, and the cluster has {size} blocks",
+                step.source.where,
+            )
+        if peer is not None and not 0 <= peer < size:
+            raise walker.fault(
+                codes.OUTSIDE_CLUSTER,
+                f"{walker.name} addresses block {peer}, and the cluster has {size}",
+                step.source.where,
+            )
+        return (
+            [rank for rank in range(size) if multicast >> rank & 1]
+            if multicast
+            else [walker.rank if peer is None else peer]
+        )
+
+    def _barriers(
+        self, walker: Walker, step: Step, reference: BarrierRef, stage: int, peer: int, multicast: int | None = None
+    ) -> list[MBarrier]:
+        declared = reference.barrier
+        if not 0 <= stage < declared.stages:
+            raise walker.fault(
+                codes.OUT_OF_BOUNDS,
+                f"{walker.name} uses stage {stage} of `{declared}`, which has {declared.stages}",
+                step.source.where,
+                resource=declared.name,
+                stage=stage,
+            )
+        return [
+            self.barriers.all[rank, declared.name, stage]
+            for rank in self._ranks(walker, step, reference.peer and peer, multicast)
+        ]
+
+    def signals(
+        self, state: State, walker: Walker, mask: int, step: Step, numbers: list[Number]
+    ) -> list[tuple[MBarrier, Party, int]]:
+        """For a step on mbarriers: each one, the threads that act on it, and their last operand."""
+        effect, found = step.subject, []
+        if step.kind == "wait":
+            numbers[2] = forms.mod(numbers[2], 2)
+        for values, threads in self._groups(state, walker, mask, step, numbers).items():
+            if step.kind == "wait" and len(walker.lanes(threads)) < len(walker.warps):
+                raise Unanalyzable("the warps of a role wait apart", step.source.where, walker.role)
+            multicast = values[2] if step.kind == "deliver" and effect.multicast else None
+            party = self.order.party(state, walker, threads)
+            found += [
+                (barrier, party, values[-1])
+                for barrier in self._barriers(walker, step, effect.barrier, values[0], values[1], multicast)
+            ]
+        return found
+
+    def _initialize(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
+        for barrier, party, _ in self.planned(self.signals, state, walker, registers, step):
+            self.barriers.initialize(state, barrier, party, step)
+
+    def _arrive(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
+        for barrier, party, size in self.planned(self.signals, state, walker, registers, step):
+            self.barriers.arrive(state, barrier, party, step.subject.count, size, step)
+
+    def _deliver(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
+        for barrier, party, _ in self.planned(self.signals, state, walker, registers, step):
+            self.barriers.deliver(state, barrier, party, step.subject.bytes, step)
+
+    def _wait(self, state: State, walker: Walker, registers: Registers, step: Step) -> int | None:
+        waits = self.planned(self.signals, state, walker, registers, step)
+        for barrier, party, parity in waits:
+            if not self.barriers.passes(state, barrier, parity, party, step):
+                return BLOCKED
+        for barrier, party, parity in waits:
+            self.barriers.wait(state, barrier, parity, party, step)
+        return None
+
+    def _meetings(
+        self, state: State, walker: Walker, mask: int, step: Step, numbers: list[Number]
+    ) -> list[tuple[Any, Party]]:
+        scope, found = step.subject.scope, []
+        for (stage,), threads in self._groups(state, walker, mask, step, numbers).items():
+            if threads != walker.everyone and step.subject.waits:
+                raise Unanalyzable("the warps of a role sync apart", step.source.where, walker.role)
+            if isinstance(scope, NamedBarrier) and not 0 <= stage < scope.stages:
+                raise walker.fault(
+                    codes.OUT_OF_BOUNDS,
+                    f"{walker.name} uses stage {stage} of `{scope}`, which has {scope.stages}",
+                    step.source.where,
+                    resource=scope.name,
+                    stage=stage,
+                )
+            key = (
+                (walker.rank, scope.first + stage)
+                if isinstance(scope, NamedBarrier)
+                else (walker.rank if scope == "block" else -1, 0)
+            )
+            found.append((self.barriers.meetings[key], self.order.party(state, walker, threads)))
+        return found
+
+    def _meet(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
+        for meeting, party in self.planned(self._meetings, state, walker, registers, step):
+            self.barriers.meet(state, meeting, party, step.subject.waits, step)
+
+    def _rejoin(self, state: State, walker: Walker, registers: Registers, step: Step) -> int | None:
+        return BLOCKED if any(walker.index in waiting for _, waiting in state.meetings.values()) else None
+
+    def _exit(self, state: State, walker: Walker, registers: Registers, step: Step) -> int:
+        return BLOCKED
+
+    def _sync_warp(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
+        self.order.party(state, walker, registers[MASK]).sync_warps(state.rows)
+
+    def _fence(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
+        party, kind = self.order.party(state, walker, registers[MASK]), step.subject.kind
+        if kind == "device":
+            self.tensors.signal(state, party, step)
+            return
+        unaffected, rows = (
+            ~(self.barriers.initializations << 1 if kind == "barrier_init" else self.order.fenced),
+            state.rows,
+        )
+        for row in party.learners:
+            rows[row] &= rows[row] << 1 | unaffected
+
+    def _commit(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
+        self.memory.commit(state, self.order.party(state, walker, registers[MASK]), step.subject.queue)
+
+    def _drain(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
+        self.memory.drain(state, self.order.party(state, walker, registers[MASK]), step.subject)
+
+    def _await_grid(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
+        self.order.party(state, walker, registers[MASK]).acquire(state.rows, ~self.tensors.previous_launch)
+
+    def _reach(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
+        corner = (
+            None
+            if self.control.inductive
+            else [self.control.settled(state, walker, start(registers), registers[MASK]) for start in step.inputs]
+        )
+        self.tensors.access(state, self.order.party(state, walker, registers[MASK]), step, corner)
+
+    def _index(self, state: State, walker: Walker, mask: int, access: Access, number: Number, axis: int) -> Index:
+        view = access.effect.view
+        buffer = view.buffer
+        last = (buffer.stages - 1, buffer.rows - view.rows, buffer.cols - view.cols)[axis]
+        number = self.control.settled(state, walker, number, mask, *[LONGEST_PERIOD] * (axis == 0))
+        by_thread, rest = forms.split_by_thread(number)
+        if (
+            axis == 0
+            and isinstance(rest, Form)
+            and not rest.varies
+            and not self.control.uncertain
+            and rest.high - rest.low <= last
+        ):
+            with suppress(Undetermined):
+                rest = state.known.value(rest)
+        low, high = state.known.range(rest)
+        starts = forms.per_thread(by_thread)
+        starts = np.array([starts]) if isinstance(starts, int) else starts[forms.from_mask(mask, walker.size)]
+        least, most = low + int(starts.min()), high + int(starts.max())
+        if isinstance(rest, Form) and isinstance(by_thread, Form):
+            ends = state.known.range(rest + by_thread)
+            least, most = max(least, ends[0]), min(most, ends[1])
+        if least < 0 or most > last:
+            what, reach = ("stage", "row", "column")[axis], least if least < 0 else most
+            value = "any value" if math.isinf(reach) else int(reach)
+            raise walker.fault(
+                codes.OUT_OF_BOUNDS,
+                f"the {what} index `{(view.stage, view.row, view.col)[axis]}` into `{buffer}` can be {value}, "
+                f"and must be from 0 to {last}",
+                access.source.where,
+                resource=buffer.name,
+                certain=all(atom.op in ("pure", "unknown", "thread") for atom, _ in forms.terms_of(rest))
+                and (math.isinf(reach) or not self.control.uncertain or isinstance(rest, int))
+                and not _merged(rest),
+            )
+        if least == most:
+            return Index.at(int(least))
+        step = forms.content(rest - forms.constant_of(rest)) or 1
+        low, high = max(low, least - int(starts.max())), min(high, most - int(starts.min()))
+        return Index(
+            by_thread,
+            range(int(low + (forms.constant_of(rest) - low) % step), int(high) + 1, step),
+            int(least),
+            int(most),
+        )
+
+    def _sites(self, state: State, walker: Walker, mask: int, step: Step, numbers: list[Number]) -> Any:
+        sites: list[Site | None] = []
+        for at, access in enumerate(step.subject):
+            effect, own = access.effect, numbers[7 * at : 7 * at + 7]
+            for (peer, multicast, stage, barrier_peer), threads in self._groups(
+                state, walker, mask, step, own[3:]
+            ).items():
+                stage_index, row, col = (
+                    self._index(state, walker, threads, access, own[axis], axis) for axis in range(3)
+                )
+                party, claim = self.order.party(state, walker, threads), None
+                if (
+                    effect.mode == "write"
+                    and effect.view.shape == (1, 1)
+                    and not effect.view.peer
+                    and self.tensors.traffic.counters
+                ):
+                    row_and_col = (self.control.settled(state, walker, number, threads) for number in own[1:3])
+                    claim = tickets.claim(
+                        state.known, walker.script.steps, state.registers[walker.index][PC], *row_and_col
+                    )
+                for rank in self._ranks(walker, step, effect.view.peer and peer, effect.multicast and multicast):
+                    until = None
+                    if isinstance(effect.until, BarrierRef):
+                        until = self._barriers(
+                            walker, step, effect.until, stage, barrier_peer, effect.multicast and 1 << rank
+                        )[0]
+                    sites.append(
+                        self.memory.site(
+                            access,
+                            party,
+                            rank,
+                            (stage_index, row, col),
+                            until,
+                            not self.control.uncertain,
+                            claim and (effect.view.buffer.name, *claim),
+                        )
+                    )
+        found = tuple(site for site in sites if site)
+        return self.memory.batch(found), [site for site in found if site.area[0] != walker.rank and not site.until]
+
+    def _touch(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
+        batch, remote = self.planned(self._sites, state, walker, registers, step)
+        for site in remote:
+            if site.party.unseen(state.rows) & self.starts[site.area[0]]:
+                raise walker.fault(
+                    codes.PEER_EXITED,
+                    f"{walker.name} touches {site.name}, and that block may not have started",
+                    site.access.source.where,
+                    fix="sync the cluster first",
+                    **site.details,
+                )
+        self.memory.touch(state, batch)
+
+    def _draw(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
+        effect, slot = step.subject
+        buffer = effect.view.buffer
+        amount, *cell = (
+            self.control.settled(state, walker, each(registers), registers[MASK]) for each in step.inputs[:5]
+        )
+        if state.known.range(amount)[0] < 0:
+            raise Unanalyzable(
+                f"the places that `{buffer}` gives out, since a negative amount may be added to it", step.source.where
+            )
+        if slot:
+            registers[slot] = tickets.ticket(
+                registers[slot], self.tensors.traffic.counters[buffer.name], registers[PC], buffer, amount, cell
+            )
+
+    def _cell(
+        self, state: State, walker: Walker, registers: Registers, step: Step, view: Any
+    ) -> tuple[int, int, Any] | None:
+        stage, row, col, peer = (
+            self.control.settled(state, walker, index(registers), registers[MASK], LONGEST_PERIOD)
+            for index in step.inputs[:4]
+        )
+        if not all(isinstance(number, int) for number in (stage, row, col, peer)):
+            return None
+        return peer if view.peer else walker.rank, view.buffer.address(stage, row, col), view.dtype  # type: ignore[return-value]
+
+    def _post(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
+        cell = self._cell(state, walker, registers, step, step.subject.view)
+        value = self.control.settled(state, walker, step.inputs[4](registers), registers[MASK], 0)
+        if cell and not forms.varies(value):
+            state.cells[cell] = value
+
+    def _collect(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
+        """Readers of a cell that no write has come between get one value: anything else would be a race."""
+        effect, like = step.subject
+        cell = self._cell(state, walker, registers, step, effect.view)
+        value = state.cells.get(cell) if cell else None
+        if value is None:
+            value = self.control.unknown(
+                state, walker, like.args[0], (like.low, like.high), like.varies and not cell, step.slot
+            )
+            if cell:
+                state.cells[cell] = value
+        registers[step.slot] = value  # type: ignore[index]
+
+
+def _merged(number: Number) -> bool:
+    """Whether the number rests on a variable whose values on several paths were merged into a range."""
+    return any(atom.op == "unknown" and atom.args[0].startswith("~") for atom, _ in forms.terms_of(number))

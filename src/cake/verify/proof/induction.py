@@ -1,0 +1,339 @@
+"""Induction over trip counts: explore every path, weakening each state at the heads of loops until none is new.
+
+Roles that run over one range share an unknown count. At a loop's head the count is renumbered so that the slowest role is
+at zero, and facts that no question tells apart are dropped. Both only ever weaken a state, so a search that ends has
+covered every launch. The choices made here decide whether it ends without a false alarm, never whether it is right.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from cake.verify.limits import MAX_STATES
+from cake.verify.proof import forms
+from cake.verify.proof.control import Estimate, hull, widened
+from cake.verify.proof.endings import check_ending
+from cake.verify.proof.execution import Execution
+from cake.verify.proof.forms import INF, Atom, Form, Number
+from cake.verify.proof.formulas import FIXED_REGISTERS, MASK, PC
+from cake.verify.proof.known import Context, Exhausted, Fork, Impossible, Known, Undetermined, rounded
+from cake.verify.proof.order import State, Walker
+from cake.verify.proof.script import Variable
+from cake.verify.proof.slicing import FRESH
+
+_LATEST_JOIN = 4
+"""How many trips a count stays exact for a role that has yet to enter its loop."""
+_FURTHEST_AHEAD = 12
+"""A role this many trips ahead of the slowest is no longer related to it."""
+_LARGEST_CURSOR = 4096
+_APPROACH = 16
+"""A count stays exact while it is this close below a constant that it is compared with."""
+
+
+def settle(execution: Execution, state: State) -> Iterator[State]:
+    """Every state that a state leads to in which no walker can move."""
+    pending = deque([state])
+    while pending:
+        state = pending.popleft()
+        try:
+            execution.advance(state)
+        except Fork as fork:
+            for known in filter(None, fork.answers(state.known)):
+                pending.append(state.copy())
+                pending[-1].known = known
+                execution.control.budget -= 20
+        except Impossible:
+            pass
+        else:
+            yield state
+
+
+class Induction:
+    def __init__(self, execution: Execution, context: Context) -> None:
+        self.execution, self.context, self.walkers = execution, context, execution.walkers
+        self.states = 0
+        self._seen: dict[Any, list[State]] = {}
+        self._hulls: dict[str, Estimate] = {}
+        self._weakened: dict[Any, Known] = {}
+
+    def prove(self) -> None:
+        """Returns if no path breaks a rule."""
+        waiting: dict[State, None] = {}
+        state = self.execution.start(self.context.known({}, {}))
+        while True:
+            for stopped in settle(self.execution, state):
+                if not self._parked(stopped):
+                    check_ending(self.execution, stopped)
+                    continue
+                with suppress(Impossible):
+                    self._generalize(stopped)
+                    if changed := self._record(stopped):
+                        waiting[changed] = None
+            if not waiting:
+                return
+            state = next(iter(waiting))
+            del waiting[state]
+            state = state.copy()
+            places = {walker: self._place(state, walker) for walker in self._parked(state)}
+            for walker, place in places.items():
+                state.registers[walker.index][PC] += place == min(places.values())
+
+    def _parked(self, state: State) -> list[Walker]:
+        return [
+            walker
+            for walker, registers in zip(self.walkers, state.registers, strict=True)
+            if walker.script.steps[registers[PC]].kind == "park"
+        ]
+
+    def _place(self, state: State, walker: Walker) -> list[int]:
+        registers = state.registers[walker.index]
+        return [forms.constant_of(registers[loop.tick]) for loop in walker.script.steps[registers[PC]].loops]
+
+    def _record(self, state: State) -> State | None:
+        """The stored state that has to be explored, again or for the first time."""
+        key = (
+            tuple(tuple(registers) for registers in state.registers),
+            tuple(state.barriers),
+            frozenset(state.meetings.items()),
+            frozenset(state.cells.items()),
+        )
+        alike = self._seen.setdefault(key, [])
+        for other in alike:
+            if other.known is state.known or state.known.implies(other.known):
+                written = self.execution.memory.common(other.written, state.written)
+                changed = self.execution.order.merge(other, state) or written is not other.written
+                other.written = written
+                return other if changed else None
+        alike.append(state)
+        self.states += 1
+        if self.states > MAX_STATES:
+            raise Exhausted("states")
+        return state
+
+    def _generalize(self, state: State) -> None:
+        for walker in self.walkers:
+            old = state.registers[walker.index]
+            new = state.registers[walker.index] = old[:FIXED_REGISTERS] + [None] * (len(old) - FIXED_REGISTERS)
+            for slot in walker.script.live(old[PC]):
+                new[slot] = old[slot]
+        self._generalize_variables(state)
+        pinned: set[Atom] = set()
+        for depth in range(max(len(self._place(state, walker)) for walker in self.walkers)):
+            for count in self._counts(state, depth):
+                self._renumber(state, count, pinned)
+        state.cells = {cell: value for cell, value in state.cells.items() if not _is_stale(value)}
+        live = {atom for form in _forms(state) for atom in form.atoms if atom.op in ("count", "unknown")}
+        pinned.update(
+            atom
+            for atom in state.known.atoms - live
+            if _is_loop_count(atom) and atom.inner - {atom} <= live | _constants(atom) and self._awaited(state, atom)
+        )
+        key = (state.known, frozenset(live & state.known.atoms), frozenset(pinned), self.context.lessons)
+        if key not in self._weakened:
+            self._weakened[key] = self._weaken(state.known, live | pinned, pinned)
+        state.known = self._weakened[key]
+
+    def _counts(self, state: State, depth: int) -> list[Atom]:
+        found = {}
+        for walker, registers in zip(self.walkers, state.registers, strict=True):
+            for loop in walker.script.steps[registers[PC]].loops[depth : depth + 1]:
+                found |= {
+                    atom: None
+                    for atom, _ in registers[loop.tick].terms
+                    if _is_loop_count(atom) and atom.args[0] == depth
+                }
+        return list(found)
+
+    def _awaited(self, state: State, count: Atom) -> bool:
+        """Whether a walker may yet enter a loop with this count."""
+        depth, parent = count.args[:2]
+        for walker, registers in zip(self.walkers, state.registers, strict=True):
+            pc = registers[PC]
+            around = walker.script.steps[pc].loops
+            if walker.tick_of(registers, count):
+                continue
+            lead = registers[around[depth - 1].tick] - parent if 0 < depth <= len(around) else -1
+            for loop in walker.script.loops if isinstance(lead, int) and lead <= 0 else ():
+                if loop.depth == depth and (
+                    loop.first > pc + 3 if lead == 0 or depth == 0 else loop.first > pc or loop.parent in around
+                ):
+                    if lead < 0 or loop.parent is around[depth - 1]:
+                        return True
+        return False
+
+    def _renumber(self, state: State, count: Atom, pinned: set[Atom]) -> None:
+        ticks = {
+            walker: tick.constant
+            for walker, registers in zip(self.walkers, state.registers, strict=True)
+            if (tick := walker.tick_of(registers, count))
+        }
+        slowest = min(ticks.values())
+        low, high = state.known.ranges.get(count.form, (0, INF))
+        if low == high and slowest + low <= _LATEST_JOIN and self._awaited(state, count):
+            pinned.add(count)
+            slowest = 0
+        if max(ticks.values()) - slowest > _FURTHEST_AHEAD:
+            self._detach(
+                state, count, {walker: tick for walker, tick in ticks.items() if tick - slowest > _FURTHEST_AHEAD // 2}
+            )
+        if slowest > 0:
+            _replace(state, count, count.form - slowest)
+
+    def _detach(self, state: State, count: Atom, ticks: dict[Walker, int]) -> None:
+        used = {atom for form in _forms(state) for atom in form.atoms}
+        fresh = _unused(lambda serial: count.algebra.atom("count", (*count.args[:2], serial), (0, INF)), used)
+        known, moved = state.known.without(lambda form: fresh.atom in form.atoms), fresh - min(ticks.values())
+        for walker in ticks:
+            state.registers[walker.index] = [
+                forms.replace(value, count, moved) if type(value) is Form else value
+                for value in state.registers[walker.index]
+            ]
+        theirs = known.replaced(count, moved)
+        state.known = self.context.known({**known.ranges, **theirs.ranges}, {**known.residues, **theirs.residues})
+
+    def _generalize_variables(self, state: State) -> None:
+        """Give a name to each variable that would otherwise take a new value in every trip."""
+        named: dict[Any, Number] = {}
+        for walker in self.walkers:
+            for slot, variable in walker.script.variables.items():
+                value = state.registers[walker.index][slot]
+                if type(value) is Form or (
+                    value is not None
+                    and (variable.counts or (variable.recurrence != FRESH and abs(value) > _LARGEST_CURSOR))
+                ):
+                    mask = state.registers[walker.index][MASK]
+                    parts = forms.pieces(value) if type(value) is Form else None
+                    inside = self._generalize_value(
+                        state, walker, variable, parts[1] if parts else value, named, parts[0] if parts else mask
+                    )
+                    if parts:
+                        outside = forms.seen_by(state.registers[walker.index][slot], walker.everyone & ~parts[0])
+                        inside = forms.where(forms.member(walker.thread, parts[0]), inside, outside)
+                    state.registers[walker.index][slot] = inside
+
+    def _generalize_value(
+        self, state: State, walker: Walker, variable: Variable, value: Number, named: dict[Any, Number], mask: int
+    ) -> Number:
+        by_thread, rest = forms.split_by_thread(value)
+        if forms.varies(rest) and (
+            variable.recurrence != FRESH
+            or any(atom.op == "unknown" and atom.args[0][0] == "~" for atom, _ in forms.terms_of(rest))
+        ):
+            now = (by_thread, *state.known.range(rest))
+            held = self._hulls.setdefault(variable.name, now)
+            constants = (
+                {
+                    each
+                    for step in walker.script.steps
+                    if step.kind in ("branch", "enter")
+                    for each in step.subject.constants
+                }
+                if hull(held, now) != held
+                else set()
+            )
+            by_thread, low, high = self._hulls[variable.name] = widened(held, hull(held, now), constants)
+            state.registers[walker.index][variable.slot] = (
+                state.registers[walker.index][variable.slot] if mask != walker.everyone else 0
+            )
+            return by_thread + self.execution.control.unknown(state, walker, f"~{variable.name}", (low, high), True)
+        if forms.varies(rest) or not (
+            variable.counts
+            or _is_stale(rest)
+            or (variable.recurrence != FRESH and (isinstance(rest, Form) or abs(rest) > _LARGEST_CURSOR))
+        ):
+            return value
+        if (
+            isinstance(rest, Form)
+            and len(rest.terms) == 1
+            and rest.terms[0][1] == 1
+            and _is_counter(counter := rest.terms[0][0])
+        ):
+            if counter not in named and abs(rest.constant) > 0:
+                _replace(state, counter, counter.form - rest.constant)
+                value -= rest.constant
+            elif abs(rest.constant) > 1 << 20:
+                raise Exhausted("states")
+            named[counter] = value
+            return value
+        key = (
+            rest,
+            variable.name if isinstance(rest, int) and not variable.steers else None,
+            isinstance(rest, int) and variable.name.rstrip("0123456789"),
+        )
+        if key not in named:
+            named[key] = self._counter(state, variable, rest)
+        return by_thread + named[key]
+
+    def _counter(self, state: State, variable: Variable, value: Number) -> Form:
+        """A new unknown, with the range and the residue of a value."""
+        used = {atom for form in _forms(state) for atom in form.atoms}
+        counter = _unused(lambda serial: self.walkers[0].thread.algebra.atom("count", (variable.name, serial)), used)
+        ends, period, residues = state.known.range(value), self.context.periods.get(variable.name, 1), {}
+        with suppress(Fork, Undetermined):
+            residues = {counter: (period, state.known.residue(value, period))} if period > 1 else {}
+        known = state.known.without(lambda form: counter.atom in form.atoms)
+        self.context.note_question(counter)
+        state.known = self.context.known({**known.ranges, counter: ends}, {**known.residues, **residues})
+        return counter
+
+    def _weaken(self, known: Known, live: set[Atom], pinned: set[Atom]) -> Known:
+        def is_dead(form: Form) -> bool:
+            return any(atom.op in ("count", "unknown") and atom not in live for atom in form.atoms)
+
+        known, cuts, ranges = known.forgetting(is_dead), self.context.cuts, {}
+        for form, ends in known.ranges.items():
+            if form.counted and form.atom not in pinned:
+                rising = next((factor > 0 for atom, factor in form.terms if atom.op == "count"), None)
+                ahead = [cut - ends[0] if rising else ends[0] - cut + 1 for cut in cuts.get(form, ())]
+                if ends[0] != ends[1] or rising is None or not any(0 < distance <= _APPROACH for distance in ahead):
+                    ends = rounded(ends, cuts.get(form, set()))
+            if ends[0] > form.low or ends[1] < form.high:
+                ranges[form] = ends
+        return self.context.known(ranges, {form: pair for form, pair in known.residues.items() if form in cuts})
+
+
+def _forms(state: State) -> set[Form]:
+    return {value for values in (*state.registers, state.cells.values()) for value in values if type(value) is Form}
+
+
+def _replace(state: State, old: Atom, new: Number) -> None:
+    changes = {form: forms.replace(form, old, new) for form in _forms(state) if old in form.atoms}
+    for registers in state.registers:
+        registers[:] = [changes.get(value, value) if type(value) is Form else value for value in registers]
+    state.cells = {cell: changes.get(value, value) for cell, value in state.cells.items()}
+    state.known = state.known.replaced(old, new)
+
+
+def _unused(make: Callable[[int], Form], used: set[Atom]) -> Form:
+    return next(form for serial in range(len(used) + 1) if (form := make(serial)).atom not in used)
+
+
+def _is_loop_count(atom: Atom) -> bool:
+    return atom.op == "count" and isinstance(atom.args[0], int)
+
+
+def _is_counter(atom: Atom) -> bool:
+    return atom.op == "count" and isinstance(atom.args[0], str)
+
+
+def _constants(count: Atom) -> set[Atom]:
+    return {atom for atom in count.inner if atom.op not in ("count", "unknown")}
+
+
+def _is_stale(value: Number) -> bool:
+    """Whether a value was computed so many trips ago that it would go on changing with every renumbering."""
+    if isinstance(value, int) or not value.counted:
+        return False
+    parts = [value, *(arg for atom in value.atoms for arg in atom.args if type(arg) is Form)]
+    for part in parts:
+        for atom, factor in part.terms:
+            if atom.op == "count" and part.constant // factor < -_FURTHEST_AHEAD:
+                return True
+            if atom.op == "mul" and any(
+                part.factor(other.terms[0][0]) // factor < -_FURTHEST_AHEAD for other in atom.args if not other.counted
+            ):
+                return True
+    return False

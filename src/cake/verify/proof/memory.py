@@ -1,0 +1,451 @@
+"""Accesses to shared memory as events: which conflict, when each ends, and which bytes hold data."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+from cake.ir.effects import Drains
+from cake.ir.program import Kernel
+from cake.verify import codes
+from cake.verify.proof.barriers import MBarrier
+from cake.verify.proof.footprints import Footprint, Index, Shape
+from cake.verify.proof.order import Order, Party, State, Violation
+from cake.verify.proof.script import Access
+
+Area = tuple[int, int, int]
+"""A block's rank, a group of buffers that overlap, and a swizzle."""
+Footprints = dict[Shape, Footprint]
+
+
+@dataclass(eq=False)
+class Site:
+    """One access by one party at one place. Each of its warps has an event."""
+
+    access: Access
+    party: Party
+    area: Area
+    footprint: Footprint
+    shift: int
+    stage: int | None
+    until: MBarrier | None
+    certain: bool
+    claim: object
+    """Sites with one claim write different places, by the tickets that they hold."""
+    bits: list[int]
+    others: list[int]
+    """For each warp, the events of other threads that it must be ordered after."""
+    own: list[int]
+    """The same for a thread's own events, where program order is not enough."""
+
+    def __post_init__(self) -> None:
+        self.effect, self.walker, self.events = self.access.effect, self.party.walker, sum(self.bits)
+        self.start, self.stop = self.footprint.start + self.shift, self.footprint.stop + self.shift
+
+    @property
+    def name(self) -> str:
+        buffer = self.effect.view.buffer
+        stage = f"[{self.stage}]" * (buffer.stages > 1 and self.stage is not None)
+        return f"`{buffer}{stage}`" + f" of block {self.area[0]}" * (self.area[0] != self.walker.rank)
+
+    @property
+    def verb(self) -> str:
+        return {"read": "reads", "write": "writes", "update": "updates"}[self.effect.mode] + " asynchronously" * bool(
+            self.effect.until
+        )
+
+    @property
+    def details(self) -> dict[str, object]:
+        return {"resource": self.effect.view.buffer.name, "stage": self.stage}
+
+
+@dataclass(eq=False)
+class Batch:
+    """Sites that one walker reaches with no synchronization between them."""
+
+    sites: tuple[Site, ...]
+    version: int = -1
+    checks: list[tuple[list[int], int]] = field(default_factory=list)
+    """Rows of which one must have seen each of some events."""
+    events: int = 0
+    seen: dict[int, int] = field(default_factory=dict)
+    """The rows that see some of its events at once, and those events."""
+    queued: dict[tuple[int, str, int], int] = field(default_factory=dict)
+    writes: dict[Written, Written] = field(default_factory=dict)
+
+
+class Written:
+    """The addresses that hold data, by area. Interned."""
+
+    def __init__(self, masks: dict[Area, int]) -> None:
+        self.masks = masks
+        self.shared: dict[Written, Written] = {}
+
+
+class Memory:
+    def __init__(
+        self,
+        kernel: Kernel,
+        order: Order,
+        depths: dict[str, int],
+        footprints: Footprints,
+        doubts: list[Violation] | None,
+    ) -> None:
+        self.order, self.depths, self.footprints, self.doubts = order, depths, footprints, doubts
+        self.sites: dict[tuple[object, ...], Site] = {}
+        self.groups: dict[str, tuple[int, int]] = {}
+        """For each buffer, its group and the bytes that addresses count in there."""
+        groups, end = [], 0
+        for buffer in sorted(kernel.buffers, key=lambda each: each.offset):
+            if buffer.offset >= end:
+                groups.append([buffer])
+            groups[-1].append(buffer)
+            end = max(end, buffer.end)
+        for number, group in enumerate(groups):
+            unit = math.gcd(*(buffer.dtype.size for buffer in group))
+            self.groups |= {buffer.name: (number, unit) for buffer in group}
+        self.unwritten_reads: list[Violation] = []
+        self.trusted_writes = False
+        """A write that may not happen was taken to initialize memory."""
+        self.lasting = 0
+        """The events that a wait for reads does not end."""
+        self._by_warp: dict[tuple[int, int], int] = {}
+        self._collective = 0
+        self._neighbours: dict[tuple[int, int], list[Site]] = {}
+        self._batches: dict[tuple[Site, ...], Batch] = {}
+        self._overlaps: dict[tuple[Footprint, Footprint, int, bool], list[tuple[int, int, bool, bool]]] = {}
+        self._written: dict[frozenset[tuple[Area, int]], Written] = {}
+        self.nothing_written = self._intern({})
+
+    def site(
+        self,
+        access: Access,
+        party: Party,
+        rank: int,
+        indices: tuple[Index, Index, Index],
+        until: MBarrier | None,
+        sure: bool,
+        claim: object,
+    ) -> Site | None:
+        key = (access, party, rank, indices, until, sure, claim)
+        if key in self.sites:
+            return self.sites[key]
+        effect, (stage, row, col) = access.effect, indices
+        view, layout = effect.view, effect.layout
+        group, unit = self.groups[view.buffer.name]
+        shape = Shape(
+            view.buffer,
+            stage if stage.fixed is None else Index.at(0),
+            row,
+            col,
+            (view.rows, view.cols),
+            layout.T if layout and view.transposed else layout,
+            effect.mode != "read",
+            party.mask,
+            party.walker.warps,
+            unit,
+        )
+        footprint = self.footprints.get(shape) or self.footprints.setdefault(shape, Footprint(shape))
+        if not footprint.all:
+            return None
+        bits = [self.event(party, warp, effect.proxy == "generic") for warp, _ in party.lanes]
+        site = self.sites[key] = Site(
+            access,
+            party,
+            (rank, group, view.buffer.swizzle),
+            footprint,
+            (stage.fixed or 0) * view.buffer.stage_bytes // unit,
+            stage.fixed,
+            until,
+            sure and footprint.exact,
+            claim,
+            bits,
+            [0] * len(bits),
+            [0] * len(bits),
+        )
+        self._collective |= site.events * access.collective
+        if effect.mode != "read":
+            self.lasting |= site.events
+            self.order.weak |= site.events * (effect.proxy == "generic")
+        neighbours = self._neighbours.setdefault((rank, group), [])
+        neighbours.append(site)
+        for other in neighbours:
+            if (
+                other.start < site.stop
+                and site.start < other.stop
+                and (effect.mode == "write" or effect.mode != other.effect.mode)
+            ):
+                self._relate(site, other)
+        return site
+
+    def event(self, party: Party, warp: int, fenced: bool) -> int:
+        bit, key = self.order.event(fenced=fenced), (party.walker.index, warp)
+        self._by_warp[key] = self._by_warp.get(key, 0) | bit
+        return bit
+
+    def _relate(self, a: Site, b: Site) -> None:
+        if a.claim and a.claim == b.claim:
+            return
+        key = (a.footprint, b.footprint, b.shift - a.shift, a.walker is b.walker)
+        if key not in self._overlaps:
+            self._overlaps[key] = _overlaps(*key)
+        for warp_a, warp_b, across, same in self._overlaps[key]:
+            at_a, at_b = (
+                [warp for warp, _ in site.party.lanes].index(warp) for site, warp in ((a, warp_a), (b, warp_b))
+            )
+            for later, at, earlier, bit in ((a, at_a, b, b.bits[at_b]), (b, at_b, a, a.bits[at_a])):
+                crosses = later.effect.proxy == "async" and earlier.effect.proxy == "generic"
+                if across:
+                    later.others[at] |= bit << crosses
+                if same and (crosses or earlier.effect.until):
+                    later.own[at] |= bit << crosses
+
+    def batch(self, sites: tuple[Site, ...]) -> Batch:
+        if sites not in self._batches:
+            batch = Batch(sites)
+            for site in sites:
+                effect = site.effect
+                if effect.mode == "write" and not site.claim and site.footprint.overlaps_itself:
+                    self._report(
+                        site.walker.fault(
+                            codes.RACE,
+                            f"several threads of {site.walker.name} write the same element of {site.name} at once",
+                            site.access.source.where,
+                            certain=site.certain,
+                            **site.details,
+                            fix="let one thread write it, under `cake.leader()`, or give each its own element",
+                        )
+                    )
+                if any(mask & batch.events for mask in site.others + site.own):
+                    self._diagnose(site, None, batch.events)
+                batch.events |= site.events * (3 if effect.proxy == "generic" else 1)
+                if isinstance(effect.until, str):
+                    key = (site.walker.index, effect.until, site.party.mask)
+                    batch.queued[key] = batch.queued.get(key, 0) | site.events
+                else:
+                    for row, bit in zip(
+                        [site.until.current] * len(site.bits) if site.until else site.party.jointly,
+                        site.bits,
+                        strict=True,
+                    ):
+                        batch.seen[row] = batch.seen.get(row, 0) | bit
+            self._batches[sites] = batch
+        return self._batches[sites]
+
+    def _plan_checks(self, batch: Batch) -> None:
+        checks: dict[tuple[int, ...], int] = {}
+        for site in batch.sites:
+            for rows, mask in (
+                *zip(([row] for row in site.party.each), site.others, strict=True),
+                *zip(site.party.covering, site.own, strict=True),
+            ):
+                if mask:
+                    checks[tuple(rows)] = checks.get(tuple(rows), 0) | mask
+        batch.checks, batch.version = [(list(rows), mask) for rows, mask in checks.items()], len(self.sites)
+
+    def touch(self, state: State, batch: Batch) -> None:
+        if batch.version != len(self.sites):
+            self._plan_checks(batch)
+        rows = state.rows
+        for observers, unseen in batch.checks:
+            for row in observers:
+                unseen &= rows[row]
+            if unseen:
+                for site in batch.sites:
+                    self._diagnose(site, rows, -1)
+                break
+        written = batch.writes.get(state.written)
+        if written is None:
+            written = batch.writes[state.written] = self._write(batch, state.written)
+        state.written = written
+        state.happen(batch.events)
+        rows = state.rows
+        for row, events in batch.seen.items():
+            rows[row] &= ~events
+        for key, events in batch.queued.items():
+            self.enqueue(state, key, events)
+        for site in batch.sites if state.cells else ():
+            if site.effect.mode != "read":
+                unit = site.footprint.shape.unit
+                for cell in [
+                    cell
+                    for cell in state.cells
+                    if cell[0] == site.area[0] and site.start * unit - 8 < cell[1] < site.stop * unit
+                ]:
+                    if site.footprint.all << site.shift >> cell[1] // unit & (1 << -(-cell[2].size // unit)) - 1:
+                        del state.cells[cell]
+
+    def _report(self, violation: Violation) -> None:
+        if violation.certain or self.doubts is None:
+            raise violation
+        self.doubts.append(violation)
+
+    def _diagnose(self, site: Site, rows: list[int] | None, among: int) -> None:
+        for at in range(len(site.bits)):
+            each, own = -1, -1
+            if rows is not None:
+                each = rows[site.party.each[at]]
+                for row in site.party.covering[at]:
+                    own &= rows[row]
+            for conflicts, unseen in ((site.others[at] & among, each), (site.own[at] & among, own)):
+                for other in self._neighbours[site.area[:2]] if conflicts & unseen else ():
+                    crosses = site.effect.proxy == "async" and other.effect.proxy == "generic"
+                    if late := conflicts & unseen & other.events << crosses:
+                        ordered = crosses and (
+                            not unseen & late >> 1
+                            or (rows is None and not site.others[at] & late and not other.effect.until)
+                        )
+                        self._report(_unfenced(site, other) if ordered else _race(site, other))
+
+    def enqueue(self, state: State, key: tuple[int, str, int], events: int) -> None:
+        groups = state.queues.get(key) or (0,) * self.depths.get(key[1], 2)
+        state.queues[key] = (groups[0] | events, *groups[1:])
+
+    def commit(self, state: State, party: Party, queue: str) -> None:
+        for key, groups in state.queues.items():
+            if key[0] == party.walker.index and key[1] == queue and not key[2] & ~party.mask:
+                state.queues[key] = (0, *groups[:-2], groups[-2] | groups[-1])
+
+    def drain(self, state: State, party: Party, effect: Drains) -> None:
+        walker, rows, stays = party.walker, state.rows, self.lasting if effect.reads_only else 0
+        for key, groups in state.queues.items():
+            if key[0] == walker.index and key[1] == effect.queue and not key[2] & ~party.mask:
+                young, old = groups[: effect.keep + 1], groups[effect.keep + 1 :]
+                ended = 0
+                for group in old:
+                    ended |= group & ~stays
+                for group in young:
+                    ended &= ~group
+                state.queues[key] = (*young, *(group & stays for group in old))
+                owners = walker.parties[key[2]]
+                for (warp, _), jointly, within in (
+                    zip(owners.lanes, owners.jointly, owners.within, strict=True) if ended else ()
+                ):
+                    events = ended & self._by_warp.get((walker.index, warp), 0)
+                    rows[jointly] &= ~events
+                    if together := events & self._collective:
+                        for row in within:
+                            rows[row] &= ~together
+
+    def _intern(self, masks: dict[Area, int]) -> Written:
+        return self._written.setdefault(frozenset(masks.items()), Written(masks))
+
+    def common(self, a: Written, b: Written) -> Written:
+        if a is not b and b not in a.shared:
+            a.shared[b] = self._intern(
+                {area: both for area, mask in a.masks.items() if (both := mask & b.masks.get(area, 0))}
+            )
+        return a if a is b else a.shared[b]
+
+    def _write(self, batch: Batch, written: Written) -> Written:
+        masks = dict(written.masks)
+        for site in batch.sites:
+            touched, held = site.footprint.all << site.shift, masks.get(site.area, 0)
+            aliases = [
+                area for area in masks if area[:2] == site.area[:2] and area != site.area and masks[area] & touched
+            ]
+            if site.effect.mode != "write" and (touched & ~held if site.certain else not touched & held):
+                violation = self._unwritten(site, [area for area in aliases if masks[area] & touched & ~held])
+                if self.doubts is None:
+                    raise violation
+                self.unwritten_reads.append(violation)
+            if site.effect.mode == "write":
+                self.trusted_writes |= not site.certain and bool(touched & ~held)
+                masks[site.area] = held | touched
+                for area in aliases if site.certain else ():
+                    masks[area] &= ~touched
+        return written if masks == written.masks else self._intern({area: mask for area, mask in masks.items() if mask})
+
+    def _unwritten(self, site: Site, aliases: list[Area]) -> Violation:
+        walker, where = site.walker, site.access.source.where
+        for other in reversed(self._neighbours[site.area[:2]]):
+            if (
+                other.area in aliases
+                and other.effect.mode == "write"
+                and other.start < site.stop
+                and site.start < other.stop
+            ):
+                ours, theirs = (
+                    f"a {swizzle}-byte swizzle" if swizzle else "no swizzle"
+                    for swizzle in (site.area[2], other.area[2])
+                )
+                return walker.fault(
+                    codes.SWIZZLE_MISMATCH,
+                    f"{walker.name} reads {site.name} with {ours}, but it was written with {theirs}",
+                    where,
+                    (f"written here, as {other.name}", other.access.source.where),
+                    **site.details,
+                )
+        return walker.fault(
+            codes.UNINITIALIZED,
+            f"{walker.name} reads a part of {site.name} that nothing has written",
+            where,
+            **site.details,
+        )
+
+
+def _overlaps(a: Footprint, b: Footprint, shift: int, one_walker: bool) -> list[tuple[int, int, bool, bool]]:
+    """The pairs of warps that touch one address, and whether by two threads, and by one."""
+    found = []
+    for warp_b, mask in b.by_warp.items():
+        moved = mask << shift if shift >= 0 else mask >> -shift
+        for warp_a in a.by_warp if a.all & moved else ():
+            if a.by_warp[warp_a] & moved:
+                found.append(
+                    (
+                        warp_a,
+                        warp_b,
+                        *(a.between_lanes(b, warp_a, shift) if one_walker and warp_a == warp_b else (True, False)),
+                    )
+                )
+    return found
+
+
+def _unfenced(site: Site, other: Site) -> Violation:
+    return site.walker.fault(
+        codes.PROXY_FENCE,
+        f"{site.walker.name} {site.verb.split()[0]} {site.name} through the asynchronous proxy, with no "
+        f"proxy fence since the ordinary {other.effect.mode} by {other.walker.name}",
+        site.access.source.where,
+        (f"the ordinary {other.effect.mode}", other.access.source.where),
+        certain=site.certain or other.certain,
+        **site.details,
+        fix=f'call `cake.fence("proxy")` in {other.walker.name} after its {other.effect.mode}, on every path, before it hands the memory over',
+    )
+
+
+def _race(site: Site, other: Site) -> Violation:
+    """Reported where the repair belongs: at the reader, unless it reads asynchronously and the write came later."""
+    if (
+        other.effect.mode == "read"
+        and site.until
+        and not other.effect.until
+        and (other.walker, "wait") not in site.until.latest
+    ):
+        site, other = other, site
+    rival = (
+        other.walker.name
+        if other.walker is not site.walker
+        else "an unfinished operation of its own"
+        if other.effect.until
+        else "another of its threads"
+    )
+    if other.until:
+        fix = f"wait on {other.until.name}, with the parity of that copy's phase, before this {site.effect.mode}"
+    elif other.effect.until:
+        fix = f"wait until that {other.effect.mode} has finished, and only then hand the memory over with a sync or a barrier"
+    elif other.walker is site.walker:
+        fix = "sync these threads between the two accesses"
+    else:
+        fix = f"let every thread of {other.walker.name} sync or arrive after its {other.effect.mode}, and wait for that here"
+    verb, _, manner = site.verb.partition(" ")
+    return site.walker.fault(
+        codes.RACE,
+        f"{site.walker.name} {verb} {site.name}{f' {manner}' * bool(manner)}, unordered with a "
+        f"{other.effect.mode} by {rival}",
+        site.access.source.where,
+        (f"{other.walker.name} {other.verb.split()[0]} {other.name} here", other.access.source.where),
+        fix=fix,
+        certain=site.certain or other.certain,
+        **site.details,
+    )

@@ -1,0 +1,207 @@
+"""The range of a form under linear constraints, by Fourier-Motzkin elimination with integer tightening.
+
+It may answer with too wide a range, and never with too narrow a one.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+
+from cake.verify.proof.forms import INF, Atom, Form, Number, Range, bounds, terms_of
+
+Row = dict[int, int]
+"""Coefficients by atom id, and the constant under `_ONE`. The sum is at least zero."""
+Case = list[Number]
+"""Numbers that are all at least zero."""
+_ONE, _GOAL = -1, -2
+_MOST_ROWS, _MOST_SPLITS = 200, 6
+
+
+def solve(
+    goal: Number, given: Iterable[Number], congruences: dict[Form, tuple[int, int]], thorough: bool
+) -> tuple[Range | None, int]:
+    """The range of `goal` where every given number is at least zero, or None if that cannot be; and the work that took.
+
+    Being `thorough` also reasons about products and quotients of unknowns.
+    """
+    problem = _Problem(goal, list(given), congruences, thorough)
+    return problem.search(problem.rows, problem.splits[:_MOST_SPLITS]), problem.work
+
+
+def _row(number: Number) -> Row:
+    if isinstance(number, int):
+        return {_ONE: number}
+    return {_ONE: number.constant, **{atom.id: factor for atom, factor in number.terms}}
+
+
+class _Problem:
+    """The constraints that can bear on the goal, with what their atoms mean."""
+
+    def __init__(
+        self, goal: Number, given: list[Number], congruences: dict[Form, tuple[int, int]], thorough: bool
+    ) -> None:
+        self.work = 20
+        self.rows: list[Row] = []
+        self.splits: list[list[list[Row]]] = []
+        self.equations = [{**_row(goal), _GOAL: -1}]
+        reach = set(goal.atoms) if isinstance(goal, Form) else set()
+        chosen, waiting = [goal], [number for number in given if isinstance(number, Form)]
+        while near := [number for number in waiting if not reach.isdisjoint(number.atoms)]:
+            waiting = [number for number in waiting if reach.isdisjoint(number.atoms)]
+            reach.update(*(number.atoms for number in near))
+            chosen += near
+        self.rows += map(_row, chosen[1:])
+        for subject, (modulus, residue) in congruences.items():
+            if subject.atoms <= reach:
+                self.equations.append({**_row(subject - residue), _GOAL - len(self.equations): -modulus})
+                chosen.append(subject)
+        atoms = list(dict.fromkeys(atom for number in chosen for atom, _ in terms_of(number)))
+        products = [atom for atom in reach if atom.op == "mul"]
+        for atom in atoms:
+            for cases in _meaning(atom, sorted(products, key=lambda each: each.id), chosen[1:], thorough):
+                atoms += dict.fromkeys(
+                    new for case in cases for number in case for new, _ in terms_of(number) if new not in atoms
+                )
+                if len(cases) == 1:
+                    self.rows += map(_row, cases[0])
+                else:
+                    self.splits.append([list(map(_row, case)) for case in cases])
+
+    def search(self, rows: list[Row], splits: list[list[list[Row]]]) -> Range | None:
+        self.work += len(rows) * (len(rows) + 20) // 10
+        if not splits:
+            return _project(rows, self.equations)
+        if len(splits) > 1 and _project(rows, self.equations) is None:
+            return None
+        found = [ends for case in splits[0] if (ends := self.search(rows + case, splits[1:]))]
+        return (min(low for low, _ in found), max(high for _, high in found)) if found else None
+
+
+def _equal(a: Number, b: Number) -> Case:
+    return [a - b, b - a]
+
+
+def _meaning(atom: Atom, products: list[Atom], given: list[Number], thorough: bool) -> Iterator[list[Case]]:
+    """What holds of an atom. Of each list of cases, at least one does."""
+    me, args = atom.form, atom.args
+    yield [[*([me - int(atom.low)] if atom.low > -INF else []), *([int(atom.high) - me] if atom.high < INF else [])]]
+    match atom.op:
+        case "floordiv" if isinstance(args[1], int):
+            yield [[args[0] - me * args[1], me * args[1] + (args[1] - 1) - args[0]]]
+        case "mod" if isinstance(args[1], int):
+            quotient = atom.algebra.atom("floordiv", args, _divided(args[0], args[1]))
+            yield [_equal(args[0] - quotient * args[1], me)]
+        case "min" | "max":
+            sign = 1 if atom.op == "min" else -1
+            yield [[(arg - me) * sign for arg in args]]
+            yield [[(me - arg) * sign] for arg in args]
+        case "where":
+            yield [[args[0] - 1, *_equal(me, args[1])], [-args[0], *_equal(me, args[2])]]
+        case "nonnegative":
+            yield [[me - 1, args[0]], [-me, -1 - args[0]]]
+        case "zero":
+            yield [[me - 1, *_equal(args[0], 0)], [-me, args[0] - 1], [-me, -1 - args[0]]]
+        case "both":
+            yield [[args[0] - me, args[1] - me, me + 1 - args[0] - args[1]]]
+        case "mul":
+            yield from _product(atom, given, thorough)
+        case "mod" if thorough:
+            yield [[args[1] - 1, me, args[1] - 1 - me], [-args[1]]]
+        case "floordiv" if thorough:
+            dividend, divisor = args
+            yield [[divisor - 1, dividend, me, dividend - me], [-divisor], [-1 - dividend]]
+            for other in _cofactors(divisor, products):
+                yield [[other - 1 - me], [dividend - divisor * other], [-divisor]]
+
+
+def _divided(number: Number, divisor: int) -> Range:
+    low, high = (end if math.isinf(end) else end // divisor for end in bounds(number))
+    return low, high
+
+
+def _cofactors(divisor: Form, products: list[Atom]) -> list[Number]:
+    """What the divisor is multiplied by elsewhere: a quotient is often below one of them."""
+    found: list[Number] = []
+    for product in products:
+        for index, factor in enumerate(product.args):
+            if factor.atom is divisor.terms[0][0]:
+                found.append(math.prod(product.args[:index] + product.args[index + 1 :]))
+    return found[:2]
+
+
+def _product(atom: Atom, given: list[Number], thorough: bool) -> Iterator[list[Case]]:
+    me = atom.form
+    for index, factor in enumerate(atom.args):
+        other = math.prod(atom.args[:index] + atom.args[index + 1 :])
+        if not (thorough or factor.atom.op == "count"):
+            continue
+        # A bound on one factor, times the other.
+        ends = [
+            number
+            for number in given
+            if isinstance(number, Form) and [each for each, _ in number.terms] == [factor.atom]
+        ]
+        if factor.low > -INF:
+            ends.append(factor - int(factor.low))
+        scaled = [end * other for end in ends]
+        yield [scaled] if other.low >= 0 else [[other, *scaled], [-1 - other]]
+    if thorough and all(factor.low >= 0 for factor in atom.args):
+        yield [[-me], [number for factor in atom.args for number in (factor - 1, me - factor)]]
+
+
+def _tighten(row: Row) -> Row:
+    divisor = math.gcd(*(factor for key, factor in row.items() if key != _ONE))
+    return {key: factor // divisor for key, factor in row.items()} if divisor > 1 else row
+
+
+def _without(key: int, row: Row, pivot: Row) -> Row:
+    """A positive multiple of `row`, plus the multiple of `pivot` that cancels `key`."""
+    scale, times = abs(pivot[key]), -row[key] if pivot[key] > 0 else row[key]
+    total = {each: factor * scale for each, factor in row.items()}
+    for each, factor in pivot.items():
+        total[each] = total.get(each, 0) + factor * times
+    return {each: factor for each, factor in total.items() if factor or each == _ONE}
+
+
+def _project(rows: list[Row], equations: list[Row]) -> Range | None:
+    equations = list(equations)
+    while True:
+        while equations:
+            equation = equations.pop()
+            if equation[_ONE] % (math.gcd(*(factor for key, factor in equation.items() if key != _ONE)) or 1 << 62):
+                return None
+            equation = _tighten(equation)
+            keys = [key for key in equation if key not in (_ONE, _GOAL)]
+            if not keys:
+                rows = [*rows, equation, {key: -factor for key, factor in equation.items()}]
+                continue
+            key = min(keys, key=lambda each: abs(equation[each]))
+            rows = [_without(key, _tighten(row), equation) if key in row else row for row in rows]
+            equations = [_without(key, row, equation) if key in row else row for row in equations]
+        tightest: dict[frozenset[tuple[int, int]], Row] = {}
+        for row in map(_tighten, rows):
+            shape = frozenset(item for item in row.items() if item[0] != _ONE)
+            if not shape and row[_ONE] < 0:
+                return None
+            if shape and (shape not in tightest or row[_ONE] < tightest[shape][_ONE]):
+                tightest[shape] = row
+        rows = list(tightest.values())[:_MOST_ROWS]
+        signs: dict[int, list[int]] = {}
+        for row in rows:
+            for key, factor in row.items():
+                if key not in (_ONE, _GOAL):
+                    counts = signs.setdefault(key, [0, 0, 0])
+                    counts[factor < 0] += 1
+                    counts[2] |= abs(factor) > 1
+        if not signs:
+            low = max((-row[_ONE] for row in rows if row[_GOAL] > 0), default=-INF)
+            high = min((row[_ONE] for row in rows if row[_GOAL] < 0), default=INF)
+            return (low, high) if low <= high else None
+        if free := {key for key, (up, down, _) in signs.items() if not up or not down}:
+            rows = [row for row in rows if free.isdisjoint(row)]
+            continue
+        # Eliminating a variable whose coefficients are all 1 loses nothing over the integers, so those go first.
+        key = min(signs, key=lambda each: (signs[each][2], signs[each][0] * signs[each][1]))
+        below, above = [row for row in rows if row.get(key, 0) > 0], [row for row in rows if row.get(key, 0) < 0]
+        rows = [row for row in rows if key not in row] + [_without(key, a, b) for a in below for b in above]

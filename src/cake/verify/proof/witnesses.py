@@ -1,0 +1,186 @@
+"""Small launches, run with real numbers. Only what one of them shows is called an error."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from cake.ir.expr import SMS, Apply, Const, Expr, Symbol, Value, leaves
+from cake.ir.launch import check_requirements, example_symbols, grid_of
+from cake.ir.node import find
+from cake.ir.program import For, Instruction, statements
+from cake.verify.limits import MAX_WITNESS_STEPS
+from cake.verify.proof.endings import check_ending
+from cake.verify.proof.execution import Execution
+from cake.verify.proof.induction import settle
+from cake.verify.proof.known import Context, Exhausted
+from cake.verify.proof.order import Violation
+from cake.verify.proof.preparation import BLOCK, Prepared
+from cake.verify.proof.script import Precision
+
+Shape = dict[str, int]
+
+
+@dataclass
+class Outcome:
+    error: Violation | None
+    doubts: list[Violation]
+    finished: bool
+
+
+class Witnesses:
+    def __init__(self, prepared: Prepared) -> None:
+        self.prepared, self.steps = prepared, 0
+        self._example = {name: value for name, value in prepared.program.example if isinstance(value, int)}
+        self._units: dict[str, int] = {}
+        """The launch constants that matter, and how much of each makes one more trip or block."""
+        self._landmarks: set[int] = set()
+        for sliced in prepared.slices:
+            sources = {
+                name: formula
+                for name, (first, *_) in sliced.definitions.items()
+                if isinstance(first, Instruction) and (formula := sliced.formula(first))
+            }
+            for statement in statements(sliced.body):
+                if id(statement) in sliced.holds:
+                    if isinstance(statement, For):
+                        self._note(statement.stop, getattr(statement.step, "value", 1), sources, set())
+                    parts = (
+                        statement.operands
+                        if isinstance(statement, Instruction)
+                        else (getattr(statement, "condition", None), getattr(statement, "start", None))
+                    )
+                    for expr in parts:
+                        if isinstance(expr, Expr):
+                            self._note(expr, 1, sources, set())
+        self._steering = list(self._units)
+        for size in prepared.kernel.grid:
+            self._note(size, 1, {}, set())
+        self._units.pop(SMS.name, None)
+
+    def _note(self, expr: Expr, unit: int, sources: dict[str, Expr], seen: set[str]) -> None:
+        if isinstance(expr, Apply):
+            last = expr.args[-1]
+            if isinstance(last, Const) and last.dtype.is_integer:
+                unit *= max(int(last.value), 1) if expr.op == "floordiv" else 1
+                if expr.op in ("lt", "le", "gt", "ge", "eq", "ne") and any(
+                    isinstance(leaf, Value) for leaf in leaves(expr)
+                ):
+                    self._landmarks.add(int(last.value))
+            for arg in expr.args:
+                self._note(arg, unit, sources, seen)
+        elif isinstance(expr, Symbol) and expr.dtype.is_integer:
+            self._units[expr.name] = max(self._units.get(expr.name, 1), unit)
+        elif isinstance(expr, Value) and expr.name in sources and expr.name not in seen:
+            self._note(sources[expr.name], unit, sources, seen | {expr.name})
+        else:
+            for inner in find(getattr(expr, "arg", ()), Symbol):
+                self._note(inner, unit, sources, seen)
+
+    def shapes(self) -> Iterator[Shape]:
+        """With S stages: up to 3 of everything, and 0 to 2S + 1 of one thing at a time. The telling ones come first."""
+        kernel = self.prepared.kernel
+        stages = max([2, *(each.stages for each in (*kernel.barriers, *kernel.buffers))])
+        names = [name for name in self._units if name in self._example]
+        steering = [name for name in names if name in self._steering]
+        far = sorted(mark + 2 for mark in self._landmarks if 2 * stages < mark <= 4096)[-3:]
+        plans = [(1, None, 0), (3, None, 0)] + [
+            (base, name, trips)
+            for base, counts in (
+                (2, (2 * stages + 1,)),
+                (1, (0, 2, stages, stages + 1, 2 * stages + 1)),
+                (2, (0, 1, 2, stages, stages + 1)),
+                (3, (0, 1, 2, stages + 1)),
+                (1, far),
+            )
+            for trips in counts
+            for name in (steering if trips > 3 else names)
+        ]
+        seen = []
+        for base, name, trips in plans:
+            for ragged in (0, 1) if base == 3 and name is None else (0,):
+                shape = {
+                    each: self._units[each] * (trips if each == name else base) - ragged * (self._units[each] // 2)
+                    for each in names
+                }
+                if (fitted := self._fitted(shape, name)) is not None and fitted not in seen:
+                    seen.append(fitted)
+                    yield fitted
+        if not seen and (fitted := self._fitted({name: self._example[name] for name in names}, None)) is not None:
+            yield fitted
+
+    def _symbols(self, shape: Shape) -> dict[str, int]:
+        given = {name: size for name, size in shape.items() if name != SMS.name}
+        return example_symbols(
+            self.prepared.program, given, sm_count=shape.get(SMS.name, self.prepared.target.sm_count)
+        )
+
+    def _launches(self, shape: Shape) -> bool:
+        try:
+            check_requirements(self.prepared.program, symbols := self._symbols(shape))
+        except ValueError:
+            return False
+        return math.prod(grid_of(self.prepared.kernel, symbols)) > 0
+
+    def _fitted(self, shape: Shape, varied: str | None) -> Shape | None:
+        """The shape, or one near it that meets the requirements. One cluster does all the work of a persistent kernel."""
+        shape = {**shape, **({SMS.name: self.prepared.kernel.cluster} if SMS.name in self._steering else {})}
+        options = [
+            shape,
+            *(
+                {
+                    name: size * (1 if name == SMS.name or self._units[name] >= scale else scale)
+                    for name, size in shape.items()
+                }
+                for scale in (8, 16, 64, 128)
+            ),
+        ]
+        options += [{**shape, name: self._example[name]} for name in shape if name in self._example and name != varied]
+        options += [{name: size if name in (varied, SMS.name) else self._example[name] for name, size in shape.items()}]
+        return next(filter(self._launches, options), None)
+
+    def run(self, shape: Shape) -> Outcome:
+        """The first and the last cluster of a launch."""
+        symbols = self._symbols(shape)
+        x, y, z = grid_of(self.prepared.kernel, symbols)
+        outcome = Outcome(None, [], True)
+        for block in dict.fromkeys([(0, 0, 0), (x // self.prepared.kernel.cluster - 1, y - 1, z - 1)]):
+            launch = self.prepared.launch({**symbols, **dict(zip(BLOCK, block, strict=True))})
+            execution = Execution(self.prepared, launch, Precision(thorough=True), MAX_WITNESS_STEPS)
+            try:
+                for state in settle(execution, execution.start(Context().known({}, {}))):
+                    check_ending(execution, state)
+            except Violation as violation:
+                outcome.error = violation if violation.certain else None
+                outcome.doubts += [violation] * (not violation.certain)
+            except Exhausted:
+                outcome.finished = False
+            # A read of unwritten memory is often the first sign of a race, which says more.
+            outcome.error = outcome.error or next(iter(execution.memory.unwritten_reads), None)
+            outcome.doubts += execution.doubts or []
+            self.steps += (
+                MAX_WITNESS_STEPS
+                - execution.control.budget
+                + 4 * sum(len(script.steps) for script in execution.scripts)
+            )
+            if outcome.error:
+                break
+        return outcome
+
+    def smallest(self, shape: Shape, error: Violation) -> tuple[Shape, Violation]:
+        """Shrink one dimension at a time while the same fault shows."""
+        limit = self.steps + MAX_WITNESS_STEPS
+        for name in [name for name in shape if name in self._units]:
+            unit = self._units[name]
+            trips = -(-shape[name] // unit)
+            for fewer in sorted({*range(1, min(trips, 10)), trips - 1} - {-1, 0}):
+                smaller = {**shape, name: fewer * unit}
+                found = self.run(smaller).error if self.steps < limit and self._launches(smaller) else None
+                if found and (found.diagnostic.code, found.diagnostic.where) == (
+                    error.diagnostic.code,
+                    error.diagnostic.where,
+                ):
+                    shape, error = smaller, found
+                    break
+        return shape, error
