@@ -32,6 +32,7 @@ class RunningArgmax:
         )
 
     def update(self, tile: Tile, first_col: Any, *, chains: int = 1) -> None:
+        """Take in a tile of the layout whose column 0 is column `first_col` of the whole row."""
         # Weighting a thread's n-th column by 4^-n leaves the first maximum's place in the exponent of a sum. That takes
         # a compare and a multiply-add for each element, on two pipes, where compare-and-select would crowd one.
         weights = from_regs(f32, self._layout.per_col, [4.0**-n for n in range(len(self._columns))])
