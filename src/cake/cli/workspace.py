@@ -37,5 +37,5 @@ def run(
         lines += ["Without --log, what the agent read was not checked."] * (log is None)
         return Result(report, "\n".join(lines), ok=report["clean"])
     files = workspace.create(folder, contract, Versions(harness).load(), arm=arm, budget=budget, commands=COMMANDS)
-    text = f"Wrote {', '.join(files)} and ./cake in {folder}.\nStart a coding agent there, and tell it to follow AGENTS.md."
+    text = f"Wrote {', '.join(files)} and ./cake in {folder}.\nStart a coding agent there, and have it read AGENTS.md."
     return Result({"workspace": str(folder), "workload": contract.name, "arm": arm, "files": files}, text)

@@ -86,6 +86,7 @@ def _language(learned: dict[str, Any]) -> dict[str, Any]:
     public = {name: getattr(_public, name) for name in _public.__all__ if name not in _NOT_LANGUAGE} | learned
     classes = [*(item for item in public.values() if inspect.isclass(item)), *_RETURNED]
     instructions = [cls for cls in Node.registry.values() if issubclass(cls, Instruction) and cls is not Instruction]
+    instructions = [cls for cls in instructions if not cls.__module__.endswith("debug")]
     return {
         "example": (TEXTS / "example.py.txt").read_text().strip(),
         "dtypes": [name for name, item in public.items() if isinstance(item, DType)],

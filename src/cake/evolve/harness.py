@@ -77,13 +77,18 @@ class Harness:
 
     def calibrated(self, time_us: float, program: Program, bottleneck: str) -> float:
         """The cost model's time, corrected by each calibration whose conditions the program meets."""
-        settings = {"program": program.name, "target": program.target, "bottleneck": bottleneck}
-        settings |= {f"parameter {name}": value for name, value in program.parameters}
+        settings = conditions_of(program, bottleneck)
         for change in self.of_kind("calibration"):
             for term in change.body["terms"]:
                 if all(settings.get(name) == value for name, value in term["when"].items()):
                     time_us *= term["factor"]
         return time_us
+
+
+def conditions_of(program: Program, bottleneck: str) -> dict[str, str]:
+    """What a calibration's terms may depend on."""
+    parameters = {f"parameter {name}": value for name, value in program.parameters}
+    return {"program": program.name, "target": program.target, "bottleneck": bottleneck, **parameters}
 
 
 @cache

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -106,5 +107,8 @@ def _run_child(request: str, files: Mapping[str, str], seconds: int) -> str:
 
 def _route(found: Mapping[str, object]) -> Route:
     """Asking for a name that the language lacks, or a form that no instruction has, is evidence about the language."""
-    missing = "has no attribute" in str(found["message"]) or found["code"] in ("E201", "E202")
+    missing = re.search("has no attribute|cannot import name", str(found["message"])) or found["code"] in (
+        "E201",
+        "E202",
+    )
     return "vocabulary" if missing else "candidate"
