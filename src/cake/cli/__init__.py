@@ -25,6 +25,8 @@ COMMANDS = {
     "workspace": "workspace",
     "submit": "submit",
     "mcp": "mcp",
+    "study": "study",
+    "learn": "learn",
     "profile": "profile",
     "calibrate": "calibrate",
     "report": "report",
