@@ -10,21 +10,23 @@ verifies everything again, and simulates only the mutants that are new.
 import argparse
 import hashlib
 import json
+import math
 import multiprocessing
 import random
 import signal
 import sys
+import time
 from collections import Counter, defaultdict
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from pathlib import Path
-
-import numpy as np
 
 from cake.cli.output import table
 from cake.debug.mutation import mutations, shuffled
 from cake.debug.trials import SM_COUNT, random_arguments, small_shape
 from cake.ir.diagnostics import CATALOGUE, ScheduleError
+from cake.ir.node import rewrite
+from cake.ir.resources import Tensor
 from cake.ir.text import to_text
 from cake.kernels import catalog
 from cake.runtime.compiler import compile_many
@@ -35,7 +37,7 @@ from cake.verify import check
 
 VERSION = 1
 TIMINGS = ["late", *range(12), "early"]
-TIMINGS_IF_REFUSED = 7
+TIMINGS_IF_REFUSED = 5
 """A refused mutant only needs simulating to say whether the refusal was needed."""
 CPU_SECONDS = 60
 """A mutant whose simulation takes longer counts as stuck."""
@@ -76,7 +78,7 @@ class Subject:
         return None
 
     def prepare(self):
-        """Find a shape, and the outputs on which the schedule agrees with itself: atomics may reorder the others."""
+        """Check the schedule itself, and find its shape."""
         try:
             if not mutations(self.program):
                 raise Unusable("it has no synchronization")
@@ -84,19 +86,43 @@ class Subject:
                 raise Unusable("the verifier refuses it unchanged")
             self.shape = self.shape or small_shape(self.program, self.inputs)
             self.arguments = random_arguments(self.program, self.shape, self.inputs)
-            runs = [WatchedLaunch(self.program, self.arguments, SM_COUNT, timing) for timing in TIMINGS[:5]]
-            for run in runs:
-                run.run()
+            WatchedLaunch(self.program, self.arguments, SM_COUNT, "late").run()
         except (ScheduleError, ValueError) as problem:
             raise Unusable(str(problem).splitlines()[0]) from None
-        self.expected = {
-            name: runs[0].arrays[name]
-            for name, tensor in runs[0].outputs.items()
-            if not any(differs(tensor, run.arrays[name], runs[0].arrays[name], None).any() for run in runs[1:])
-        }
-        if not any(np.isfinite(array.astype(np.float64)).any() for array in self.expected.values()):
-            raise Unusable("on random inputs, no output is finite and the same under every timing")
         return verdict
+
+
+class Judge:
+    """Simulates mutants of one kernel alone, from the memory that the kernels before it leave."""
+
+    def __init__(self, subject, position):
+        program = subject.program
+        self.kernels = slice(max(0, position - program.kernels[position].dependent), position + 1)
+        earlier = replace(program, kernels=program.kernels[: self.kernels.start])
+        before = WatchedLaunch(earlier, subject.arguments, SM_COUNT, "late")
+        before.run()
+        given = [*subject.arguments, *program.scratch]
+        self.arguments = [
+            before.arrays.get(each.name, item) for each, item in zip(self._alone(program).arguments, given, strict=True)
+        ]
+        first, *others = (WatchedLaunch(self._alone(program), self.arguments, SM_COUNT, each) for each in TIMINGS[:4])
+        for run in (first, *others):
+            run.run()
+        # What atomics put in order differs between timings without being wrong.
+        self.expected = {
+            name: first.arrays[name]
+            for name, tensor in first.outputs.items()
+            if not any(differs(tensor, run.arrays[name], first.arrays[name], None).any() for run in others)
+        }
+
+    def _alone(self, program):
+        def in_place(node):
+            return replace(node, usage="inout") if isinstance(node, Tensor) and node.usage != "in" else node
+
+        arguments = program.arguments + program.scratch
+        return rewrite(
+            replace(program, arguments=arguments, scratch=(), kernels=program.kernels[self.kernels]), in_place
+        )
 
     def simulated(self, mutant, timings):
         """`right`, `wrong` or `stuck`, and the simulator's words."""
@@ -107,7 +133,9 @@ class Subject:
         signal.signal(signal.SIGVTALRM, give_up)
         signal.setitimer(signal.ITIMER_VIRTUAL, CPU_SECONDS)
         try:
-            found = first_failure(mutant, self.arguments, self.expected, choices=timings, sm_count=SM_COUNT)
+            found = first_failure(
+                self._alone(mutant), self.arguments, self.expected, choices=timings, sm_count=SM_COUNT
+            )
         except TimeoutError:
             return "stuck", "the simulation did not end"
         finally:
@@ -130,21 +158,25 @@ def digest(program, shape):
     return hashlib.sha256(f"{to_text(program)}{shape}".encode()).hexdigest()[:16]
 
 
-def judged(subject, count, seed=0, known=None):
-    """A row for each of up to `count` distinct mutants of a prepared subject."""
-    choices, seen = shuffled(mutations(subject.program), seed), {digest(subject.program, subject.shape)}
+def judged(subject, position, count, seed=0, known=None, seconds=math.inf):
+    """A row for each of up to `count` distinct mutants of one kernel, until simulating them has taken `seconds`."""
+    choices = shuffled([each for each in mutations(subject.program) if each.position == position], seed)
+    seen, judge = {digest(subject.program, subject.shape)}, cache(lambda: Judge(subject, position))
     for mutation in choices:
-        if len(seen) > count:
+        if len(seen) > count or seconds < 0:
             return
         mutant = mutation.apply()
         if not mutant or (key := digest(mutant, subject.shape)) in seen:
             continue
         seen.add(key)
         report, row = check(mutant), (known or {}).get(key, {"simulator": "right", "why": "", "timings": 0})
-        timings = TIMINGS[: TIMINGS_IF_REFUSED if report.errors else None]
+        timings = TIMINGS[: None if report.verdict in ("proved", "bounded") else TIMINGS_IF_REFUSED]
         if row["simulator"] == "right" and row["timings"] < len(timings):
-            outcome, why = subject.simulated(mutant, timings[row["timings"] :])
-            row = {"simulator": outcome, "why": why, "timings": len(timings)}
+            started = time.process_time()
+            outcome, why = judge().simulated(mutant, timings[row["timings"] :])
+            spent = row.get("seconds", time.process_time() - started)
+            row = {"simulator": outcome, "why": why, "timings": len(timings), "seconds": round(spent, 2)}
+        seconds -= row.get("seconds", 0)
         yield {
             **row,
             "version": VERSION,
@@ -193,6 +225,7 @@ def read_rows(path):
 def on_cpu(options):
     known = {row["key"]: row for row in read_rows(options.results)} if options.results.exists() else {}
     rows, shapes = [], {str(Subject(row["schedule"], row["parameters"])): row["shape"] for row in known.values()}
+    done = []
     with options.results.open("a") as results:
         for subject in subjects(options.variants, options.seed):
             if options.only and subject.name not in options.only:
@@ -204,9 +237,13 @@ def on_cpu(options):
                 print(f"{subject}: left out: {reason}", flush=True)
                 continue
             print(f"{subject}: {verdict}, simulated at {subject.shape}", flush=True)
-            for row in judged(subject, options.count, options.seed, known):
-                rows.append(row)
-                print(json.dumps(row), file=results, flush=True)
+            for position, kernel in enumerate(subject.program.kernels):
+                if kernel in done:
+                    continue
+                done.append(kernel)
+                for row in judged(subject, position, options.count, options.seed, known, options.seconds):
+                    rows.append(row)
+                    print(json.dumps(row), file=results, flush=True)
     print(f"\n{summary(rows)}")
     return not missed(rows)
 
@@ -265,7 +302,8 @@ def on_gpu(options):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--results", type=Path, required=True, help="a row is appended for each mutant")
-    parser.add_argument("--count", type=int, default=100, help="mutants of each schedule and variant, at most")
+    parser.add_argument("--count", type=int, default=100, help="mutants of each kernel, at most")
+    parser.add_argument("--seconds", type=float, default=30, help="of simulation for each kernel, at most")
     parser.add_argument("--variants", type=int, default=0, help="other parameter values to try for each schedule")
     parser.add_argument("--only", nargs="+", metavar="SCHEDULE")
     parser.add_argument("--seed", type=int, default=0)

@@ -22,7 +22,7 @@ BENCHMARK = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "mutan
 def test_no_mutant_that_the_simulator_shows_wrong_is_accepted(name, parameters, shape):
     subject = BENCHMARK["Subject"](name, parameters, shape)
     assert subject.prepare() == "proved"
-    rows = list(BENCHMARK["judged"](subject, count=10, seed=1))
+    rows = list(BENCHMARK["judged"](subject, len(subject.program.kernels) - 1, count=10, seed=1))
     assert len(rows) == 10 and sum(row["simulator"] != "right" for row in rows) >= 3
     assert not BENCHMARK["missed"](rows), BENCHMARK["summary"](rows)
 

@@ -45,7 +45,7 @@ def stress(
         raise ValueError("`tolerance` and `seeds` cannot be negative, and `sm_count` is at least 1")
     hosts = [item if np.isscalar(item) else arrays.to_numpy(item) for item in present]
     wanted = expected and {name: arrays.to_numpy(array) for name, array in expected.items()}
-    choices = timings(seeds) if isinstance(seeds, int) else ["late", *seeds]
+    choices: list[Any] = timings(seeds) if isinstance(seeds, int) else ["late", *seeds]
     if found := first_failure(program, hosts, wanted, tolerance=tolerance, choices=choices, sm_count=sm_count):
         raise ScheduleError(found)
 

@@ -82,7 +82,7 @@ class _Rewriter:
         return replace(kernel, barriers=kernel.barriers + added, named_barriers=(), body=body)
 
     def _rewrite(self, body: Body) -> Body:
-        return self._recorded(lambda: [self._statement(statement) for statement in body])
+        return self._recorded(lambda: list(map(self._statement, body)))
 
     def _recorded(self, build: Callable[[], object]) -> Body:
         outer, self._out = self._out, []

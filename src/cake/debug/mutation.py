@@ -42,7 +42,8 @@ class Mutation:
     name: str
     """Unique within the program."""
     _program: Program
-    _position: int
+    position: int
+    """Which of the program's kernels changes."""
     _build: Callable[[], Kernel]
 
     def apply(self) -> Program | None:
@@ -51,7 +52,7 @@ class Mutation:
             kernel = self._build()
         except ScheduleError:
             return None
-        mutant = replace(self._program, kernels=_spliced(self._program.kernels, self._position, kernel))
+        mutant = replace(self._program, kernels=_spliced(self._program.kernels, self.position, kernel))
         return None if any(malformations(mutant, kernel)) else mutant
 
 
@@ -155,7 +156,8 @@ def _moved(body: Body, at: int, past: int) -> Body:
     """Moving up, a statement takes along the plain definitions that it reads."""
     if past > at:
         return (*body[:at], *body[at + 1 : past + 1], body[at], *body[past + 1 :])
-    moving, staying, needed = [body[at]], [], set(find(body[at], Value))
+    staying: list[Statement] = []
+    moving, needed = [body[at]], set(find(body[at], Value))
     for other in reversed(body[past:at]):
         if isinstance(other, Instruction) and other.defines in needed and not other.effects:
             moving.insert(0, other)

@@ -7,7 +7,7 @@ tables, and nothing converts one layout to another silently.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Literal
 
 import numpy as np
@@ -64,11 +64,11 @@ class Layout(Node):
     def threads(self) -> int:
         return 1 if self.kind == "private" else 32 * self.warps
 
-    @property
+    @cached_property
     def slots(self) -> int:
         return len(self.slot_offsets)
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, int]:
         rows, cols = (
             n if extent == "whole" else 1 for n, extent in zip((self.rows, self.cols), self.extents, strict=True)
@@ -85,12 +85,12 @@ class Layout(Node):
         """[slots, 2]: the row and column of each slot, from its thread's start."""
         return _tables(self)[1]
 
-    @property
+    @cached_property
     def positions(self) -> np.ndarray:
         """[threads, slots, 2]: the row and column of every element."""
         return _tables(self)[2]
 
-    @property
+    @cached_property
     def replica_bits(self) -> int:
         """Threads whose indices differ only in these bits hold the same elements."""
         return sum(bit for bit in _bits(self.threads) if not self.thread_offsets[bit].any())
@@ -104,7 +104,7 @@ class Layout(Node):
         """Whether each element has one value, whichever thread holds it."""
         return self.kind != "private" and not self.is_partial
 
-    @property
+    @cached_property
     def T(self) -> Layout:
         return replace(self, transposed=not self.transposed)
 

@@ -150,7 +150,8 @@ class Branch:
                 continue
             stores = [node for node in ast.walk(statement) if isinstance(node, ast.Name) and node.id == name]
             lines = [node.lineno for node in stores if isinstance(node.ctx, ast.Store)]
-            if lines and next((reads for later in following for reads in _uses(later, name)), False):
+            is_read = next((reads for later in following for reads in _uses(later, name)), False)
+            if lines and is_read:
                 raise error(
                     SCOPE,
                     f"`{name}` is rebound while tracing, so after the branch every thread would see the new value",

@@ -87,21 +87,25 @@ class Threads:
     def positions(self, layout: Layout | None) -> np.ndarray:
         """[threads, slots, 2]: the row and column of each of these threads' elements."""
         assert layout
+        first = int(self.role_threads[0]) % layout.threads
+        if first + self.count <= layout.threads:
+            return layout.positions[first : first + self.count]
         return layout.positions[self.role_threads % layout.threads]
 
     def spread_out(self, value: Value) -> np.ndarray:
         """Registers as [threads, slots], even where all threads agree."""
-        return np.broadcast_to(np.asarray(self.registers[value.name], value.dtype.compute), (self.count, value.slots))
+        held, shape = np.asarray(self.registers[value.name], value.dtype.compute), (self.count, value.slots)
+        return held if held.shape == shape else np.full(shape, held)
 
     def define(self, value: Value, data: Any) -> None:
         if value.layout:
-            if np.shape(data) != (self.count, value.slots):
+            if getattr(data, "shape", ()) != (self.count, value.slots):
                 data = np.broadcast_to(np.asarray(data, value.dtype.compute), (self.count, value.slots))
-        elif not value.dtype.is_float and not isinstance(data, int):
+        elif not isinstance(data, int) and not value.dtype.is_float:
             # Plain integers make the index arithmetic that follows many times faster.
-            live = data[self.active] if data.ndim else data.reshape(1)
-            if (live == live.flat[0]).all():
-                data = live.flat[0].item()
+            live = data if not data.ndim or self.active is self.everyone else data[self.active]
+            if live.item(0) == live.item(-1) and not np.count_nonzero(live != live.item(0)):
+                data = live.item(0)
         self.registers[value.name] = data
 
     def update(self, value: Value, data: Any) -> None:

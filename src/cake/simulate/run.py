@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -90,10 +91,9 @@ class Launch:
                 self.unfinished = before
 
     def _run_kernel(self, kernel: Kernel) -> None:
-        facts = None if self.timing.hostile else Facts(self.program, kernel)
         teams = []
         for role in kernel.roles:
-            size = _team_size(kernel, role, facts) if facts else 1
+            size = 1 if self.timing.hostile else _known_team_size(self.program, kernel, role)
             teams += [range(first, first + size) for first in role.all_warps[::size]]
         width, height, depth = grid_of(kernel, self.symbols)
         corners = list(itertools.product(range(depth), range(height), range(0, width, kernel.cluster)))
@@ -108,6 +108,18 @@ def _written(kernel: Kernel) -> set[str]:
         for effect in instruction.effects
         if isinstance(effect, effects.GlobalAccess) and effect.mode != "read"
     }
+
+
+_team_sizes: dict[int, dict[str, int]] = {}
+
+
+def _known_team_size(program: Program, kernel: Kernel, role: Role) -> int:
+    """Kept while the kernel lives: for a small launch, the analysis takes longer than the simulation."""
+    if id(kernel) not in _team_sizes:
+        facts = Facts(program, kernel)
+        _team_sizes[id(kernel)] = {each.name: _team_size(kernel, each, facts) for each in kernel.roles}
+        weakref.finalize(kernel, _team_sizes.pop, id(kernel), None)
+    return _team_sizes[id(kernel)][role.name]
 
 
 def _team_size(kernel: Kernel, role: Role, facts: Facts) -> int:

@@ -30,9 +30,9 @@ class Timing:
         self.hostile = isinstance(choice, int)
         seed = choice if isinstance(choice, int) else int(choice == "early")
         self._random = random.Random(seed)
-        self._eagerness, self._starved, self._reshuffling = (
-            options[seed % len(options)] for options in (_EAGERNESS, _STARVED, _RESHUFFLING)
-        )
+        self._eagerness = _EAGERNESS[seed % len(_EAGERNESS)]
+        self._starved = _STARVED[seed % len(_STARVED)]
+        self._reshuffling = _RESHUFFLING[seed % len(_RESHUFFLING)]
 
     def completes_now(self) -> bool:
         return self._random.random() < self._eagerness
