@@ -8,6 +8,7 @@ from typing import Any
 _HOMES = {
     "matmul": "gemm.api",
     "linear": "small_batch.api",
+    "fused_moe": "moe.api",
     "attention": "softmax_attention.api",
     "chunk_kda": "kda.api",
     "fused_recurrent_kda": "kda.api",

@@ -1,0 +1,1 @@
+"""A mixture of experts with 8-bit weights and activations."""

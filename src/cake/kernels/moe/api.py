@@ -1,0 +1,34 @@
+"""`cake.kernels.fused_moe`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cake.kernels.moe import hopper
+from cake.runtime import arrays
+
+
+@arrays.replayed
+def fused_moe(x: Any, w13: Any, w13_scale: Any, w2: Any, w2_scale: Any, topk_ids: Any, topk_weights: Any) -> Any:
+    """Each token's weighted sum of `w2[e] @ (silu(gate) * up)` over its experts e, where `gate, up = w13[e] @ x`.
+
+    `x` is [T, H] in bf16 or f16. `w13` is [E, 2F, H] and `w2` [E, H, F], in e4m3, with a float32 scale for each
+    128 x 128 block. `topk_ids` (int32) and `topk_weights` (float32) are [T, R]; an id outside 0 to E - 1 is passed over.
+    The input of each projection is quantized to e4m3, for each token in groups of 128. The experts' results are added
+    in float32 in no fixed order.
+    """
+    given = {
+        "x": x,
+        "w13": w13,
+        "w13_scale": w13_scale,
+        "w2": w2,
+        "w2_scale": w2_scale,
+        "topk_ids": topk_ids,
+        "topk_weights": topk_weights,
+    }
+    arrays.check(**given)
+    if w2.ndim != 3 or 0 in w2.shape or w2.shape[1] % hopper.BLOCK or w2.shape[2] % hopper.BLOCK:
+        raise ValueError(f"`w2` must be [E, H, F] with H and F multiples of {hopper.BLOCK}, not {tuple(w2.shape)}")
+    out = arrays.empty(x, x.shape)
+    hopper.fused_moe(*map(arrays.contiguous, given.values()), out)
+    return out

@@ -1,0 +1,70 @@
+"""Before and after the experts: sorting routes into groups, and clearing and rounding the float32 sums."""
+
+import cake
+from cake import Out, Tensor, bf16, f16, f32, i32
+
+T, H, R, G, SIZE = cake.dims("T H R G S")
+Half = cake.OneOf(bf16, f16)
+TARGET = "sm_90a"
+
+
+@cake.schedule(target=TARGET, static=[H, SIZE], example={"T": 8, "H": 7168, "R": 9, "G": 72, "S": 16})
+def route(
+    ids: Tensor[i32, T, R],
+    members: Out[i32, G, SIZE],
+    groups: Out[i32, G, 2],
+    total: Out[i32, 1],
+    sums: Out[f32, T, H],
+    *,
+    experts: int = 257,
+) -> None:
+    """Block 0 puts each expert's routes into groups of up to S, and the others clear a row of `sums` each.
+
+    `groups` holds each group's expert and size, and `members` its routes as `token * R + choice`.
+    """
+    (tokens, choices), size = ids.shape, members.shape[1]
+    team = cake.role("team", warps=16)
+    places, used = cake.shared(i32, experts), cake.shared(i32, 1)
+    block = cake.grid(1 + tokens)
+    with team:
+        cake.launch_dependents()
+        me = cake.thread()
+        routes, own_experts = cake.range(me, tokens * choices, team.threads), cake.range(me, experts, team.threads)
+        with cake.when(block > 0):
+            for start in range(0, sums.shape[1], 2048):
+                sums.store(cake.zeros(f32, cake.blocked(1, 2048, run=4)), at=(block - 1, start))
+        with cake.otherwise():
+            for expert in own_experts:
+                places[expert] = 0
+            with cake.leader():
+                used[0] = 0
+            team.sync()
+            for pair in routes:
+                expert = ids[pair // choices, pair % choices]
+                with cake.when((expert >= 0) & (expert < experts)):
+                    places.atomic("add", 1, at=expert % experts)
+            team.sync()
+            for expert in own_experts:
+                count = places[expert]
+                first = used.atomic("add", cake.cdiv(count, size), at=0, fetch=True)
+                places[expert] = first * size
+                for nth in cake.range(cake.cdiv(count, size)):
+                    groups[first + nth, 0], groups[first + nth, 1] = expert, cake.minimum(count - nth * size, size)
+            team.sync()
+            for pair in routes:
+                expert = ids[pair // choices, pair % choices]
+                with cake.when((expert >= 0) & (expert < experts)):
+                    place = places.atomic("add", 1, at=expert % experts, fetch=True)
+                    members[place // size, place % size] = pair
+            with cake.leader():
+                total[0] = used[0]
+
+
+@cake.schedule(target=TARGET, static=[H], example={"T": 8, "H": 7168}, dependent=True)
+def round_sums(sums: Tensor[f32, T, H], out: Out[Half, T, H]) -> None:
+    team = cake.role("team", warps=8)
+    token, piece = cake.grid(sums.shape[0], cake.cdiv(sums.shape[1], 1024))
+    with team:
+        cake.grid_wait()
+        at = (token, 1024 * piece)
+        out.store(sums.load(cake.blocked(1, 1024, run=4), at=at).to(out.dtype), at=at)
