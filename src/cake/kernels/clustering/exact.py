@@ -131,6 +131,19 @@ def own_distances(
                 out[batch, row] = distance.regs[0].to(out.dtype)
 
 
+@cake.schedule(target="sm_90a", name="kmeans-transform", example=EXAMPLE)
+def all_distances(x: Tensor[Element, B, N, D], centroids: Tensor[Element, B, K, D], out: Out[Real, B, N, K]) -> None:
+    """The Euclidean distance, not squared, from each point to each centroid."""
+    batches, n, k = out.shape
+    team = cake.role("measure", warps=4)
+    block = cake.grid(batches * cake.cdiv(n, 128))
+    with team:
+        batch, row = block // cake.cdiv(n, 128), block % cake.cdiv(n, 128) * 128 + cake.thread()
+        for base in cake.range(0, k, 8):
+            (squares,) = distances(x, centroids, batch, [row], base, 8, "l2")
+            out.store(cake.sqrt(squares).to(out.dtype), at=(batch, row, base))
+
+
 @cake.schedule(target="sm_90a", name="kmeans-unit-weights", static=[D], example={"B": 2, "N": 65536, "D": 64})
 def unit_weights(x: Tensor[Element, B, N, D], weights: Tensor[Real, B, N] | None, out: Out[Real, B, N]) -> None:
     """Weights divided by the points' lengths, under which a sum of points is a sum of their directions."""

@@ -1,4 +1,4 @@
-"""The routes of k-means assign for 16-bit points with aligned rows. `cake generalize kmeans-assign` writes their table."""
+"""The routes of k-means assign for 16-bit points. `cake generalize kmeans-assign` writes their table."""
 
 from pathlib import Path
 

@@ -65,7 +65,8 @@ def settle(
     """Store each lane's label. For a lane in doubt, the whole warp first searches again."""
     label = cake.var(guess)
     pending = cake.var(cake.ballot(doubt & (row < x.shape[1])))
-    for _ in cake.repeat_while(lambda: pending != 0):
+    trips = cake.repeat_while(lambda: pending != 0)
+    for _ in trips:
         owner = 31 - cake.leading_zeros(pending)
         exact = nearest_by_warp(x, centroids, batch, cake.shuffle(row, lane=owner), metric)
         label.set(cake.where(cake.lane() == owner, exact, label))

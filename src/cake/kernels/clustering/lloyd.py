@@ -158,7 +158,7 @@ def _random_state(seed: Any) -> np.random.RandomState:
     if isinstance(seed, np.random.RandomState):
         return seed
     if seed is not None:
-        _check_integer("seed", seed, 0, 2**32 - 1)
+        check_integer("seed", seed, 0, 2**32 - 1)
     return np.random.RandomState(seed)
 
 
@@ -166,8 +166,8 @@ def _check(x: Any, n_clusters: Any, init: Any, max_iter: Any, tol: Any, sample_w
     check_points(x, metric)
     if 0 in x.shape:
         raise ValueError(f"there is nothing to cluster in `x` of shape {tuple(x.shape)}")
-    _check_integer("n_clusters", n_clusters, 1, x.shape[-2], ", the number of points")
-    _check_integer("max_iter", max_iter, 1, 2**31 - 1)
+    check_integer("n_clusters", n_clusters, 1, x.shape[-2], ", the number of points")
+    check_integer("max_iter", max_iter, 1, 2**31 - 1)
     if not isinstance(tol, numbers.Real) or not 0 <= float(tol) < math.inf:
         raise ValueError(f"`tol` must be a finite number, 0 or more, not {tol!r}")
     if isinstance(init, str):
@@ -184,7 +184,7 @@ def _check(x: Any, n_clusters: Any, init: Any, max_iter: Any, tol: Any, sample_w
         raise ValueError(f"`sample_weight` must have shape {tuple(x.shape[:-1])}, not {tuple(sample_weight.shape)}")
 
 
-def _check_integer(name: str, value: Any, low: int, high: int, meaning: str = "") -> None:
+def check_integer(name: str, value: Any, low: int, high: int, meaning: str = "") -> None:
     if not isinstance(value, int | np.integer) or isinstance(value, bool):
         raise TypeError(f"`{name}` must be an integer, not {value!r}")
     if not low <= value <= high:

@@ -1,9 +1,20 @@
 """The k-means schedules of the library."""
 
 from cake.kernels.clustering.assign import assign
-from cake.kernels.clustering.exact import assign_exact, own_distances, total, unit_weights
+from cake.kernels.clustering.exact import all_distances, assign_exact, own_distances, total, unit_weights
 from cake.kernels.clustering.fused import assign_fused
 from cake.kernels.clustering.seeding import pick_rows, seeding_round
 from cake.kernels.clustering.update import update
 
-SCHEDULES = [assign, assign_fused, assign_exact, update, seeding_round, own_distances, total, unit_weights, pick_rows]
+SCHEDULES = [
+    assign,
+    assign_fused,
+    assign_exact,
+    update,
+    seeding_round,
+    own_distances,
+    all_distances,
+    total,
+    unit_weights,
+    pick_rows,
+]

@@ -1,4 +1,4 @@
-"""Greedy k-means++, as in scikit-learn: each round draws a few candidates and keeps the one that lowers the inertia most."""
+"""Greedy k-means++, as in scikit-learn: each round draws a few candidates and keeps the one of least inertia."""
 
 import math
 from collections.abc import Callable
@@ -28,7 +28,7 @@ def try_candidates(
     *,
     metric: str = "l2",
 ) -> None:
-    """Each point's distance to its nearest centroid, were each candidate added, and the sums over each warp's stretch."""
+    """Each point's distance to its nearest centroid, were each candidate added; and each warp's sums of them."""
     (batches, trials, stretches), n = totals.shape, x.shape[1]
     team = cake.role("measure", warps=4)
     block = cake.grid(batches * cake.cdiv(stretches, 4))
@@ -48,9 +48,10 @@ def try_candidates(
 
 
 def draw_index(mass_at: Callable[[Any], Any], first: Any, stop: Any, target: Any) -> Any:
-    """The index at which the running mass passes `target`, which loses the mass before it. Each trip narrows 32-fold."""
+    """Where the running mass passes `target`, which loses the mass before that. Each trip narrows it 32-fold."""
     low, high = cake.var(first), cake.var(stop)
-    for _ in cake.repeat_while(lambda: cake.ballot(high - low > 1) != 0):
+    trips = cake.repeat_while(lambda: cake.ballot(high - low > 1) != 0)
+    for _ in trips:
         span, mine = cake.cdiv(high - low, 32), cake.var(0, f64)
         own = low + cake.lane() * span
         for at in cake.range(own, cake.minimum(own + span, high), unroll=4):

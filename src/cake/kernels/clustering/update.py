@@ -41,7 +41,8 @@ def chunk_labels(
         if weights is not None:
             found = cake.where(weights.load(layout, at=(batch, first)) > 0, found, -1)
         for nth, label in enumerate(found.regs):
-            yield first + 32 * nth + cake.lane(), label
+            with cake.when(first + 32 * nth < n):
+                yield first + 32 * nth + cake.lane(), label
 
 
 def tally(counters: View, index: Any) -> None:

@@ -1,0 +1,94 @@
+import random
+from pathlib import Path
+
+import pytest
+
+from cake.evolve.generalize_fit import fit
+from cake.evolve.generalize_shapes import boundary_shapes, draw_shapes
+from cake.kernels.dispatch import Family, Route, Table, contains
+
+ANY, SMALL, LARGE, TWIN = (Route(name) for name in ("any", "small", "large", "twin"))
+FAMILY = Family("toy", {}, [SMALL, LARGE, TWIN], ANY, {"M": (1, 4096), "N": (8, 4096)}, multiples={"N": 8})
+SHAPES = draw_shapes(FAMILY, 150, "tuning")
+
+WORKLOAD = """
+import cake
+from cake import Out, Tensor, f32
+
+@cake.schedule(target="sm_90a")
+def double(x: Tensor[f32, "N"], out: Out[f32, "N"], *, blocks=cake.tune(1, 128), reach=cake.tune(1 << 30, 100)):
+    team, block = cake.role("team", warps=4), cake.grid(blocks)
+    with team:
+        for at in cake.range(128 * block + cake.thread(), cake.minimum(x.shape[0], {limit}), 128 * blocks):
+            out[at] = 2 * x[at]
+
+DOUBLE = cake.Workload(
+    name="double", arguments={{"x": Tensor[f32, "N"], "out": Out[f32, "N"]}}, shape={{"N": 65536}}, small=[{{"N": 300}}],
+    inputs={{"normal": lambda draw: {{"x": draw.normal(draw.N)}}}}, reference=lambda x: 2 * x, tolerance=1e-6,
+    seed="double.py",
+)
+"""
+
+
+def timed(**routes):
+    noise = random.Random(0)
+    return [
+        (shape, {Route(name): time(**shape) * noise.uniform(0.99, 1.01) for name, time in routes.items()})
+        for shape in SHAPES
+    ]
+
+
+def test_it_finds_a_choice_that_no_single_cut_reveals():
+    def small(M, N):
+        return 5 if (M < 64) == (N < 200) else 20
+
+    table = fit(FAMILY, timed(any=lambda M, N: 10, small=small, large=lambda M, N: 100 / small(M, N)))
+    unseen = draw_shapes(FAMILY, 100, "unseen", unlike=SHAPES)
+    assert sum((table.route(shape) == SMALL) == (small(**shape) == 5) for shape in unseen) >= 95
+    assert len(table.rules) <= 6 and table.problems() == []
+
+
+def test_noise_earns_no_route():
+    assert fit(FAMILY, timed(any=lambda M, N: M + N, twin=lambda M, N: M + N)).rules == ()
+
+
+def test_both_sides_of_each_bound_are_tested():
+    table = fit(FAMILY, timed(any=lambda M, N: 10, small=lambda M, N: 5 if N < 200 else 20))
+    limit = table.rules[0].guard["N"][1] // 8 * 8
+    assert {limit, limit + 8} <= {shape["N"] for shape in boundary_shapes(FAMILY, table, SHAPES)}
+
+
+def test_drawn_shapes_are_seeded_new_and_in_the_domain():
+    drawn = draw_shapes(FAMILY, 50, "tuning", unlike=SHAPES)
+    assert drawn == draw_shapes(FAMILY, 50, "tuning", unlike=SHAPES) and len(drawn) == 50
+    assert all(shape not in SHAPES and contains(FAMILY.domain, shape) and shape["N"] % 8 == 0 for shape in drawn)
+
+
+@pytest.fixture
+def generalize(cli, tmp_path, monkeypatch):
+    def run(*options, limit="reach"):
+        monkeypatch.chdir(tmp_path)
+        Path("double.py").write_text(WORKLOAD.format(limit=limit))
+        return cli("generalize", "double.py", "--drawn", 4, "--unseen", 2, "--json", *options)
+
+    return run
+
+
+@pytest.mark.parametrize("device", ["sim", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_users_workload_gets_a_table_without_the_fast_wrong_route(generalize, device):
+    done = generalize("--domain", "N=10000:30000", "--device", device)
+    assert (done.status, done.json["measured"], len(done.json["dropped"])) == (0, device == "cuda", 2)
+    assert done.json["unseen"]["time_us"] < done.json["unseen"]["fallback_us"]
+    assert Table.load(Path("double.dispatch.json")).route({"N": 20000}).parameters == {"blocks": 128, "reach": 1 << 30}
+
+
+def test_no_table_is_written_for_a_route_that_fails_on_larger_shapes(generalize):
+    done = generalize("--domain", "N=2000:3000", limit=1000)
+    assert done.status == 1 and done.json["faults"] and not Path("double.dispatch.json").exists()
+
+
+@pytest.mark.parametrize(
+    "options", [[], ["--domain", "N=9:1"], ["--domain", "Q=1:9"], ["--domain", "N=1:9", "-o", "no/t"]]
+)
+def test_wrong_usage(generalize, options):
+    assert generalize(*options).status == 2

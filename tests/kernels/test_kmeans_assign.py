@@ -1,0 +1,120 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+from cake.kernels import kmeans_assign
+from cake.kernels.clustering.family import ASSIGN
+from cake.kernels.clustering.fused import assign_fused
+from cake.simulate.run import simulate
+
+BF16 = ml_dtypes.bfloat16
+TYPES = [BF16, np.float16, np.float32, np.float64]
+
+
+def true_distances(x, centroids, metric="l2"):
+    x, centroids = x.astype(np.float64), centroids.astype(np.float64)
+    if metric == "cosine":
+        x, centroids = (rows / np.linalg.norm(rows, axis=-1, keepdims=True) for rows in (x, centroids))
+    if metric == "dot":
+        return -x @ centroids.swapaxes(-1, -2)
+    return ((x[..., None, :] - centroids[..., None, :, :]) ** 2).sum(-1)
+
+
+def assert_nearest(labels, x, centroids, metric="l2"):
+    distances = true_distances(x, centroids, metric)
+    assert labels.dtype == np.int32 and labels.min() >= 0
+    least, chosen = distances.min(-1), np.take_along_axis(distances, labels[..., None], -1)[..., 0]
+    np.testing.assert_array_less(chosen - least, 1e-4 * abs(least) + 1e-14)
+
+
+def drawn(n, k, d, dtype, offset=0):
+    rng = np.random.default_rng(d)
+    return ((rng.standard_normal((2, rows, d)) + offset).astype(dtype) for rows in (n, k))
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("d", [1, 17, 96, 192, 768, 1536])
+def test_any_dimension_and_type_matches_float64(d, dtype):
+    x, centroids = drawn(70, 7, d, dtype)
+    assert_nearest(kmeans_assign(x, centroids), x, centroids)
+
+
+@pytest.mark.parametrize("route", ASSIGN.table.routes, ids=str)
+def test_every_shipped_route_gives_ties_to_the_lowest_index(route):
+    rng = np.random.default_rng(0)
+    x, centroids = (rng.integers(-1, 2, (1, rows, 80)).astype(BF16) for rows in (200, 400))
+    centroids[:, 200:] = centroids[:, :200]
+    labels = np.empty((1, 200), np.int32)
+    simulate(ASSIGN.schedule(route).trace({"D": 80}), [x, centroids, labels], sm_count=16, timing=1)
+    np.testing.assert_array_equal(labels, true_distances(x, centroids).argmin(-1))
+
+
+@pytest.mark.parametrize("metric", ["l2", "cosine"])
+@pytest.mark.parametrize("dtype", TYPES)
+def test_data_far_from_the_origin(dtype, metric):
+    x, centroids = drawn(12, 40, 8, dtype, offset=[30000, *[0] * 7] if np.dtype(dtype).itemsize == 2 else 10000)
+    assert_nearest(kmeans_assign(x, centroids, metric=metric), x, centroids, metric)
+
+
+@pytest.mark.parametrize("split", [False, True])
+def test_a_close_rival_is_noticed_wherever_it_lies(split):
+    """Rounding ties the scores of two centroids, of which the later is nearer."""
+    pairs = [(0, 1), (2, 10), (3, 4), (5, 133), (6, 299)]
+    centroids, x = np.zeros((1, 300, 8), BF16), np.zeros((1, len(pairs), 8), BF16)
+    for axis, (farther, nearer) in enumerate(pairs):
+        x[0, axis, axis] = centroids[0, [farther, nearer], axis] = 2.0**15
+        centroids[0, [farther, nearer], 7] = 2, 1
+    labels = np.empty(x.shape[:2], np.int32)
+    simulate(assign_fused.trace(parameters={"split": split}), [x, centroids, labels], sm_count=8)
+    assert labels[0].tolist() == [nearer for _, nearer in pairs]
+
+
+@pytest.mark.parametrize("metric", ["cosine", "dot"])
+@pytest.mark.parametrize("dtype", [BF16, np.float32])
+def test_padding_never_beats_negative_similarities(dtype, metric):
+    x, centroids = drawn(30, 5, 16, dtype)
+    assert_nearest(kmeans_assign(abs(x), -abs(centroids), metric=metric), abs(x), -abs(centroids), metric)
+
+
+def test_few_float32_points_with_many_centroids():
+    x, centroids = drawn(5, 300, 8, np.float32)
+    np.testing.assert_array_equal(kmeans_assign(x, centroids), true_distances(x, centroids).argmin(-1))
+
+
+@pytest.mark.parametrize("dtype", [BF16, np.float32])
+def test_views_are_like_their_copies_and_neighbouring_memory_is_not_read(dtype):
+    wide, centroids = (array[0] for array in drawn(60, 9, 40, dtype))
+    wide[:, 33:] = np.nan
+    for view in (wide[::2, :16], wide[:, 17:33], wide[::-1, :32:2], wide[:16, :20].T):
+        expected = true_distances(view, centroids[:, :16]).argmin(-1)
+        np.testing.assert_array_equal(kmeans_assign(view, centroids[:, :16]), expected)
+
+
+@pytest.mark.parametrize("dtype", [BF16, np.float32])
+def test_nan_and_infinity_never_win_and_never_leave_the_range(dtype):
+    x = np.array([[np.nan] * 8, [np.inf] * 8, [1] * 8], dtype)
+    centroids = np.array([[np.nan] * 8, [np.inf] * 8, [5] * 8, [2] * 8], dtype)
+    labels = kmeans_assign(x, centroids)
+    assert labels[0] == 0 and 0 <= labels[1] < 4 and labels[2] == 3
+
+
+def test_no_points_give_no_labels():
+    assert kmeans_assign(np.ones((0, 4), np.float32), np.ones((2, 4), np.float32)).shape == (0,)
+
+
+@pytest.mark.parametrize(
+    ("x", "centroids", "metric", "problem"),
+    [
+        (np.ones((4, 3)), np.ones((2, 4)), "l2", ValueError),
+        (np.ones((4, 3)), np.ones((0, 3)), "l2", ValueError),
+        (np.ones((2, 4, 3)), np.ones((3, 2, 3)), "l2", ValueError),
+        (np.ones(3), np.ones(3), "l2", ValueError),
+        (np.ones((4, 3)), np.ones((2, 3)), "l1", ValueError),
+        (np.ones((4, 3)), np.ones((2, 3), np.float32), "l2", TypeError),
+        (np.ones((4, 3), int), np.ones((2, 3), int), "l2", TypeError),
+        ([[1.0]], np.ones((1, 1)), "l2", TypeError),
+    ],
+)
+def test_bad_arguments_are_refused(x, centroids, metric, problem):
+    with pytest.raises(problem):
+        kmeans_assign(x, centroids, metric=metric)
