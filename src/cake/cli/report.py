@@ -10,6 +10,12 @@ from cake.cli.options import Dtypes, Json, ScheduleName, Settings, Shape, Target
 from cake.cli.output import Result
 
 
+def _page(path: Path) -> Path:
+    if path.exists() and not path.read_bytes()[:15].lower().startswith(b"<!doctype html") and path.stat().st_size:
+        raise ValueError(f"{path} exists and is not an HTML page: choose another name")
+    return path
+
+
 def run(
     schedule: ScheduleName,
     output: Annotated[Path | None, typer.Option("-o", "--output", metavar="FILE", help="Default: NAME.html.")] = None,
@@ -25,7 +31,10 @@ def run(
     ] = None,
     as_json: Json = False,
 ) -> Result:
-    """Write one HTML page: the source and its findings, shared memory, and predicted and measured timelines."""
+    """Write one HTML page: the source and its findings, shared memory, and predicted and measured timelines.
+
+    Given the folder of a run or a workspace, the page shows its trajectory, its lineage and each difference.
+    """
     from cake.cost import Calibration, estimate
     from cake.cost.counters import arguments_with
     from cake.cost.profile import Profile, profile
@@ -35,10 +44,14 @@ def run(
     from cake.targets import target_named
     from cake.verify import check
 
+    if Path(schedule).is_dir():
+        from cake.evolve.report import render_run
+
+        path = _page(output or Path(schedule) / "report.html")
+        path.write_text(render_run(Path(schedule)), encoding="utf-8")
+        return Result({"file": path}, f"wrote {path}")
     program = load_program(schedule, target=target, shape=shape, settings=settings, dtypes=dtypes)
-    path = output or Path(f"{program.name}.html")
-    if path.exists() and not path.read_bytes()[:15].lower().startswith(b"<!doctype html") and path.stat().st_size:
-        raise ValueError(f"{path} exists and is not an HTML page: choose another name")
+    path = _page(output or Path(f"{program.name}.html"))
     report, rates = check(program), Calibration.load(calibration) if calibration else None
     try:
         predicted = estimate(program, data=parse_data(data), odds=parse_odds(odds), calibration=rates)
