@@ -23,7 +23,7 @@ from pathlib import Path
 
 from cake.cli.output import table
 from cake.debug.mutation import mutations, shuffled
-from cake.debug.trials import SM_COUNT, random_arguments, small_shape
+from cake.debug.trials import SM_COUNT, is_small, random_arguments, small_shape
 from cake.ir.diagnostics import CATALOGUE, ScheduleError
 from cake.ir.node import rewrite
 from cake.ir.resources import Tensor
@@ -269,14 +269,14 @@ def gpu_outputs(program, arguments):
 
 def gpu_references(subject, shape):
     """The unchanged schedule's repeatable outputs, at the simulated shape and at one that fills more of the card."""
-    example, cases = dict(subject.program.example), []
-    for factor in (1, 3):
-        scaled = {name: min(size * factor, example[name]) for name, size in shape.items()}
-        arguments = random_arguments(subject.program, scaled, subject.inputs)
-        first, second = (gpu_outputs(subject.program, arguments) for _ in range(2))
-        cases.append(
-            (arguments, {key: out for key, out in first.items() if not differs(key, second[key], out, None).any()})
-        )
+    program, cases = subject.program, []
+    example = dict(program.example)
+    shapes = [{name: min(size * factor, example[name]) for name, size in shape.items()} for factor in (2, 4, 8, 16)]
+    for scaled in [shape, *[each for each in shapes if is_small(program, each)][-1:]]:
+        arguments = random_arguments(program, scaled, subject.inputs)
+        first, second = (gpu_outputs(program, arguments) for _ in range(2))
+        repeatable = {key: out for key, out in first.items() if not differs(key, second[key], out, None).any()}
+        cases.append((arguments, repeatable))
     return cases
 
 

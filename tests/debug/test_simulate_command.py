@@ -20,7 +20,7 @@ def test_a_failure_names_its_shape_and_timing(cli, tmp_path):
     (path := tmp_path / "stream.py").write_text(explain("E307").wrong)
     answer = cli("simulate", path, "--json")
     (found,) = answer.json["diagnostics"]
-    assert answer.status == 1 and found["shape"] == {"M": 2} and found["timing"] == "late"
+    assert answer.status == 1 and found["shape"] == {"M": 4} and found["timing"] == "early"
 
 
 def test_the_manuals_example_runs(tmp_path):

@@ -46,6 +46,11 @@ def random_arguments(program: Program, shape: Shape, inputs: Inputs | None = Non
     return arguments
 
 
+def is_small(program: Program, shape: Shape) -> bool:
+    symbols = example_symbols(program, shape, sm_count=SM_COUNT)
+    return all(np.prod(shape_of(tensor, symbols), dtype=float) <= MAX_ELEMENTS for tensor in program.tensors)
+
+
 class _TooLong(Exception):
     pass
 
@@ -98,9 +103,8 @@ def small_shape(program: Program, inputs: Inputs | None = None, fixed: Shape | N
     reasons = []
 
     def attempt(shape: Shape, max_steps: int) -> _Counting | None:
-        symbols = example_symbols(program, shape, sm_count=SM_COUNT)
         try:
-            if any(np.prod(shape_of(tensor, symbols), dtype=float) > MAX_ELEMENTS for tensor in program.tensors):
+            if not is_small(program, shape):
                 raise _TooLong
             return _Counting(program, random_arguments(program, shape, inputs), SM_COUNT, "late").measure(max_steps)
         except (ValueError, _TooLong) as problem:

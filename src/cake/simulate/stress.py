@@ -46,6 +46,8 @@ def differs(tensor: Tensor, got: np.ndarray, wanted: np.ndarray, tolerance: floa
     """Integers must be equal. A float's error is relative to the element, or to a typical one if that is larger."""
     if not tensor.dtype.is_float:
         return got != wanted
+    if got.dtype == wanted.dtype and np.array_equal(got.view(f"u{got.itemsize}"), wanted.view(f"u{got.itemsize}")):
+        return np.zeros(got.shape, bool)
     tolerance = _default_tolerance(got.dtype) if tolerance is None else tolerance
     with np.errstate(all="ignore"):
         got, wanted = got.astype(np.float64), wanted.astype(np.float64)
