@@ -4,17 +4,23 @@ python benchmarks/cost/measure.py FOLDER [FAMILY ...]
 """
 
 import itertools
+import multiprocessing
 import sys
+from dataclasses import replace
+from functools import lru_cache, partial
 from pathlib import Path
 
 from slowed import FAULTS, slowed
 
 from cake import ScheduleError
 from cake.cost import measurements
+from cake.cost.calibration import Rates
+from cake.cost.fit import prepare
 from cake.cost.measurements import Measurement
-from cake.cost.microbenchmarks import microbenchmarks
-from cake.runtime.compiler import compile_many
+from cake.microbenchmarks import microbenchmarks
+from cake.runtime.compiler import compile_program
 from cake.runtime.samples import sample_arguments
+from cake.verify import check
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -27,16 +33,16 @@ def text(settings):
     return " ".join(f"{name}={value}" for name, value in settings.items())
 
 
-def variants(family, schedule, shapes, choices):
-    traced = {}
-    for shape, chosen in itertools.product(shapes, choices):
-        static = {name: shape[name] for name in schedule.static if name in shape}
-        key = text(static), text(chosen)
-        try:
-            traced[key] = traced.get(key) or schedule.trace(static, parameters=chosen)
-        except ScheduleError:
-            continue
-        yield Measurement(family, f"{schedule.name} {text(shape)}", text(chosen), traced[key], shape)
+def variants(family, schedule, shapes, choices, absent=()):
+    """For each program to trace, a function that gives its measurements, still without times."""
+
+    def plan(static, chosen):
+        program = schedule.trace(dict(static), dtypes=dict.fromkeys(absent), parameters=chosen)
+        served = [shape for shape in shapes if set(static) <= set(shape.items())]
+        return [Measurement(family, f"{schedule.name} {text(shape)}", text(chosen), program, shape) for shape in served]
+
+    statics = dict.fromkeys(tuple(item for item in shape.items() if item[0] in schedule.static) for shape in shapes)
+    return [partial(plan, static, chosen) for static in statics for chosen in choices]
 
 
 def gemm():
@@ -55,40 +61,82 @@ def assign():
     return variants("assign", assign, [dict(zip("BNKD", size, strict=True)) for size in sizes], choices)
 
 
+def knn():
+    from cake.kernels.neighbors.search import search
+
+    sizes = [(128, 1 << 20, 128), (4096, 131072, 128), (1024, 262144, 64)]
+    choices = grid(teams=(1, 2), strips=(1, 2), group=(2, 4, 16)) + grid(width=(64,), kept=(4, 8)) + grid(kept=(8,))
+    return variants("knn", search, [dict(zip("QMD", size, strict=True)) for size in sizes], choices)
+
+
+def kda():
+    from cake.kernels.kda.decode import decode
+    from cake.kernels.kda.prefill import prefill
+
+    shapes = [{"B": b, "T": t, "H": h, "HV": h, "POOL": b} for b, t, h in [(1, 8192, 96), (8, 1024, 64), (1, 4096, 32)]]
+    choices = grid(teams=(1, 2), preparers=(4, 5, 6), gate=("sigmoid", "softplus")) + grid(stages=(8,), width=(32, 64))
+    yield from variants("kda", prefill, shapes, choices, absent=("offsets", "slots", "pages"))
+    shapes = [{"B": b, "POOL": b} for b in (4, 64)]
+    yield from variants("kda", decode, shapes, grid(held=(4, 16), warps=(2, 8)), absent=("offsets", "slots"))
+
+
 def faults():
-    for cause, (shape, parameters, slow_shape, slow_parameters) in FAULTS.items():
-        yield Measurement("faults", cause, "healthy", slowed.trace(shape, parameters=parameters))
-        yield Measurement("faults", cause, "slowed", slowed.trace(slow_shape, parameters=slow_parameters))
+    def plan(cause, variant, shape, parameters):
+        return [Measurement("faults", cause, variant, slowed.trace(shape, parameters=parameters))]
+
+    for cause, settings in FAULTS.items():
+        yield partial(plan, cause, "healthy", *settings[:2])
+        yield partial(plan, cause, "slowed", *settings[2:])
 
 
 def micro():
-    return [Measurement("micro", name, "", program) for name, program in microbenchmarks("sm_90a").items()]
+    def plan(name, program):
+        return [Measurement("micro", name, "", program)]
+
+    return [partial(plan, *pair) for pair in microbenchmarks("sm_90a").items()]
 
 
-FAMILIES = {family.__name__: family for family in (micro, gemm, assign, faults)}
+FAMILIES = {family.__name__: family for family in (micro, gemm, assign, faults, knn, kda)}
 
 
-def admitted(planned):
-    """Those that compile without a warning. The model does not know of spills, so `cake check` screens for them."""
-    programs = {id(each.program): each.program for each in planned}
-    compiled = dict(zip(programs, compile_many(programs.values()), strict=True))
-    return [each for each in planned if not compiled[id(each.program)].diagnostics]  # A refusal has some too.
+PLANS = []
+
+
+def admitted(number):
+    """The model knows nothing of spills, so only programs that verify and compile without a warning are timed."""
+    try:
+        planned = PLANS[number]()
+        program = planned[0].program
+        stuck = any(launch.run(Rates()).engine.forced for launch in prepare(planned[0]))
+        return [] if stuck or check(program).errors or compile_program(program, check=False).diagnostics else planned
+    except (ScheduleError, TypeError, ValueError) as refusal:
+        print(f"left out: {refusal}"[:200])
+        return []
+
+
+@lru_cache(maxsize=1)
+def arguments(declared, shape):
+    return sample_arguments(declared, dict(shape))
+
+
+def outline(each):
+    return replace(each.program, kernels=(), scratch=(), parameters=()), tuple(each.shape.items())
 
 
 def main(folder, *names):
+    counts = {}
     for name in names or FAMILIES:
-        planned, drawn = list(FAMILIES[name]()), {}
-
-        def arguments(each, drawn=drawn):
-            key = each.workload, each.program.arguments, each.program.example
-            if key not in drawn:
-                drawn.clear()
-                drawn[key] = sample_arguments(each.program, each.shape)
-            return drawn[key]
-
-        timed = measurements.measure_all(admitted(planned), arguments)
-        measurements.save(timed, Path(folder, f"{name}.json.xz"), ROOT)
-        print(f"{name}: timed {len(timed)} of {len(planned)}", flush=True)
+        PLANS.extend(FAMILIES[name]())
+        counts[name] = len(PLANS) - sum(counts.values())
+    # The workers are forked before this process touches the GPU.
+    with multiprocessing.get_context("fork").Pool() as pool:
+        results = pool.imap(admitted, range(len(PLANS)))
+        for name, count in counts.items():
+            programs = list(filter(None, itertools.islice(results, count)))
+            planned = sorted(itertools.chain(*programs), key=lambda each: each.workload)
+            timed = measurements.measure_all(planned, lambda each: arguments(*outline(each)))
+            measurements.save(timed, Path(folder, f"{name}.json.xz"), ROOT)
+            print(f"{name}: {len(timed)} times, of {len(programs)} programs out of {count}", flush=True)
 
 
 if __name__ == "__main__":

@@ -23,8 +23,9 @@ def run(
     from cake.cost import measurements
     from cake.cost.calibration import own_path
     from cake.cost.fit import calibration_from, prepare, score
-    from cake.cost.microbenchmarks import microbenchmarks
     from cake.cost.model import total_us
+    from cake.microbenchmarks import microbenchmarks
+    from cake.runtime.compiler import compile_many
     from cake.runtime.device import current_device
     from cake.targets import TARGETS
 
@@ -36,6 +37,7 @@ def run(
         path = output or own_path(target)
         path.parent.mkdir(parents=True, exist_ok=True)
         planned = [measurements.Measurement("micro", name, "", each) for name, each in microbenchmarks(target).items()]
+        compile_many(each.program for each in planned)
         timed = measurements.measure_all(planned)
         measurements.save(timed, path.with_suffix(".times.json.xz"))
     found = calibration_from(timed, rounds)

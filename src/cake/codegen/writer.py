@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -42,9 +43,9 @@ class Writer(Expressions):
             and text not in "{}"
             and (self.where.file, self.where.line) != (self._implied.file, self._implied.line)
         ):
-            self.lines.append(
-                f"#line {self.where.line}" + f" {json.dumps(self.where.file)}" * (self.where.file != self._implied.file)
-            )
+            # ptxas cannot read a file name with a quote or a control character in it.
+            name = json.dumps(re.sub(r'[\0-\37"]', "_", self.where.file))
+            self.lines.append(f"#line {self.where.line}" + f" {name}" * (self.where.file != self._implied.file))
             self._implied = self.where
         self.lines.append("  " * len(self._scopes) + text)
         self._implied = Location(self._implied.file, self._implied.line + 1)

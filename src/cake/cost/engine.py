@@ -16,7 +16,7 @@ from cake.ir.program import Kernel
 from cake.machine.barriers import PhaseBarrier, Rendezvous
 
 BRIEF = 48
-"""Arithmetic shorter than this slips in between other warps' instructions instead of queueing behind them."""
+"""After arithmetic this short, an action need not wait for its turn among the other teams' events."""
 Record = tuple[Step, float, float, float, float]
 """A step, and when it was reached, had its operands, had done its arithmetic, and let the team go on."""
 
@@ -106,6 +106,7 @@ class Engine:
                 for n, team in enumerate(teams)
             ]
             self.agents += seat.agents
+        self._rivals = len(self.agents) // kernel.cluster - 1
         self._ready = [(0.0, agent.order) for agent in self.agents]
         self._counts = {each.offset + 8 * n: each.count for each in kernel.barriers for n in range(each.stages)}
         self.drained, self.forced = 0.0, set[Step]()
@@ -186,14 +187,12 @@ class Engine:
         slower = self.rates.beside_tensor if beside else 1.0
         end = now + alone * slower
         for pipe, need in demands:
-            if pipe == SHARED:
-                free[pipe] = max(free[pipe], now) + need * event.warps
-                end = max(end, free[pipe])
-                continue
-            for own in agent.schedulers:
-                served = own[pipe] = max(own[pipe], now) + need * slower
-                if served > end and alone > BRIEF:
-                    end = served
+            need *= event.warps if pipe == SHARED else slower
+            for own in (free,) if pipe == SHARED else agent.schedulers:
+                # Warps take turns, so a little work never waits for all of a long queue.
+                queued = max(0.0, own[pipe] - now)
+                own[pipe] = now + queued + need
+                end = max(end, now + need + min(queued, need * self._rivals))
         agent.fed, agent.worked = now, end
         return end
 

@@ -12,13 +12,11 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from cake.cost.launch import team_size
 from cake.cost.steps import blocks_on
-from cake.cost.walk import team_name
+from cake.cost.walk import team_name, team_size
 from cake.instructions.clock import ReadClock
 from cake.instructions.global_memory import StoreGlobal
 from cake.instructions.scalar import Assign, Let
-from cake.ir import effects
 from cake.ir.diagnostics import Location
 from cake.ir.dtypes import DType, i32, i64, u32, u64
 from cake.ir.expr import Const, Expr, Special, Value, apply, cast
@@ -99,8 +97,6 @@ class Instrumented:
                 yield statement
                 if awaited:
                     yield from self._stamp(Site("wait", awaited, where))
-                elif any(isinstance(effect, effects.Commits) for effect in statement.effects):
-                    yield from self._stamp(Site("work", "", where))
                 continue
             inner = {name: tuple(self._timed(part)) for name, part in zip(("body", "otherwise"), statement.bodies)}  # noqa: B905
             if where in self._branches:

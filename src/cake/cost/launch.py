@@ -16,20 +16,16 @@ from cake.cost.engine import Agent, Engine, WhatIf, transfer_cycles
 from cake.cost.prices import PORT, RESOURCES, SCHEDULERS, SHARED, TENSOR, product_cycles
 from cake.cost.steps import Outline, Product, Step, Transfer
 from cake.cost.survey import Survey
-from cake.cost.walk import Team
+from cake.cost.walk import Team, teams_of
 from cake.ir.expr import Value
 from cake.ir.launch import shape_of
 from cake.ir.program import Kernel, instructions
-from cake.ir.resources import Role, Tensor
+from cake.ir.resources import Tensor
 from cake.targets import Target
 
 EVENTS, PASSES = 3000, 8
 """The events that are timed: this many, or enough to pass this often through all the code."""
-MAX_BLOCKS_PER_SM, BASE_REGISTERS = 32, 24
-
-
-def team_size(role: Role) -> int:
-    return max(size for size in (1, 2, 3, 4) if role.warps % size == 0)
+MAX_BLOCKS_PER_SM, BASE_REGISTERS, SAMPLED_BLOCKS = 32, 24, 12
 
 
 def _peak_registers(kernel: Kernel) -> int:
@@ -83,15 +79,12 @@ class Launch:
         self.survey, self.kernel, self.sm_count, self._written = survey, survey.kernel, sm_count, set(written)
         kernel = self.kernel
         self.block, self.evenness, self.uneven_loop = survey.balance()
-        x, y, z = self.block
         self.steps: list[Step] = []
         outlines = [Outline(survey, role, self.steps) for role in kernel.roles]
-        self.teams = [
-            Team(outline, (x + rank, y, z), range(first, first + team_size(outline.role)), odds)
-            for rank in range(kernel.cluster)
-            for outline in outlines
-            for first in outline.role.all_warps[:: team_size(outline.role)]
-        ]
+        if survey.posts and survey.data:
+            self._sample_balance(outlines, odds)
+        x, y, z = self.block
+        self.teams = [team for rank in range(kernel.cluster) for team in teams_of(outlines, (x + rank, y, z), odds)]
         self.sms = min(survey.blocks, max(kernel.cluster, sm_count // kernel.cluster * kernel.cluster))
         self.occupancy = occupancy(kernel, target)
         self.waves = survey.blocks / (self.sms * self.occupancy)
@@ -111,6 +104,16 @@ class Launch:
             transfer.sharers = survey.sharers(transfer.access, self.sms * seats)
             if transfer.delivers and transfer.delivers.multicast is not None:
                 transfer.fan_out = kernel.cluster
+
+    def _sample_balance(self, outlines: list[Outline], odds: Mapping[int, float]) -> None:
+        """Where a block works out its own share of the job, walk a few blocks to see how they differ."""
+        survey, loads = self.survey, {}
+        for nth in range(SAMPLED_BLOCKS):
+            number = (2 * nth + 1) * survey.blocks // (2 * SAMPLED_BLOCKS) // self.kernel.cluster * self.kernel.cluster
+            x, y, z = (int(survey.places(number)[axis]) for axis in ("block_x", "block_y", "block_z"))
+            loads[x, y, z] = sum(next(teams_of(outlines, (x, y, z), odds)).times.values()) + 1
+        self.block = max(loads, key=lambda block: loads[block])
+        self.evenness = sum(loads.values()) / len(loads) / loads[self.block]
 
     def size(self, tensor: Tensor) -> int:
         return math.prod(shape_of(tensor, self.survey.symbols)) * tensor.dtype.size

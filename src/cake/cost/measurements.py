@@ -38,15 +38,13 @@ class Measurement:
     sm_count: int = 132
 
 
-def save(measurements: Sequence[Measurement], path: Path, root: Path | None = None) -> None:
+def save(measurements: Sequence[Measurement], path: Path, root: Path | None = None, preset: int = 3) -> None:
     """Source files under `root` are named from there."""
-    programs: dict[str, int] = {}
-    rows = []
-    for each in measurements:
-        text = to_json(each.program).replace(f'"file": "{root}/', '"file": "')
-        rows.append({**vars(each), "program": programs.setdefault(text, len(programs))})
-    document = {"format": FORMAT, "version": VERSION, "programs": list(programs), "measurements": rows}
-    path.write_bytes(lzma.compress(json.dumps(document).encode()))
+    programs = {id(each.program): each.program for each in measurements}
+    texts = [to_json(each).replace(f'"file": "{root}/', '"file": "') for each in programs.values()]
+    rows = [{**vars(each), "program": list(programs).index(id(each.program))} for each in measurements]
+    document = {"format": FORMAT, "version": VERSION, "programs": texts, "measurements": rows}
+    path.write_bytes(lzma.compress(json.dumps(document).encode(), preset=preset))
 
 
 def load(path: Path) -> list[Measurement]:
@@ -77,14 +75,12 @@ def measure_all(
     planned: Sequence[Measurement], arguments: Callable[[Measurement], Sequence[Any]] | None = None, repeats: int = 5
 ) -> list[Measurement]:
     """The same measurements with their times, on random arguments unless `arguments` makes others."""
-    from cake.runtime.compiler import compile_many
     from cake.runtime.device import current_device
     from cake.runtime.executable import Executable
     from cake.runtime.samples import sample_arguments
     from cake.runtime.timing import measure
 
     programs = {id(each.program): each.program for each in planned}
-    compile_many(programs.values())
     executables = {key: Executable(program) for key, program in programs.items()}
     make = arguments or (lambda each: sample_arguments(each.program, each.shape))
     stamp: dict[str, Any] = {"driver": driver_version(), "date": datetime.date.today().isoformat()}

@@ -13,10 +13,9 @@ from cake.cost.hints import WORTHWHILE, Adviser, line_shares
 from cake.cost.launch import Launch, Outcome
 from cake.cost.prices import DRAM, L2, RESOURCES
 from cake.cost.result import Entry, Estimate, Hint, KernelEstimate, Span, line_of
-from cake.cost.steps import Product, Step, blocks_on
+from cake.cost.steps import Product, blocks_on
 from cake.cost.survey import Survey
 from cake.ir.diagnostics import Location
-from cake.ir.effects import Commits
 from cake.ir.expr import SMS, Symbol, leaves
 from cake.ir.launch import Symbols, check_requirements, example_symbols, shape_of
 from cake.ir.program import Program
@@ -73,7 +72,8 @@ def launches(
     for kernel in program.kernels:
         survey = Survey(program, kernel, symbols, arrays)
         if survey.blocks:
-            found.append(Launch(survey, target_named(program.target), symbols[SMS.name], odds or {}, written))
+            with np.errstate(all="ignore"):
+                found.append(Launch(survey, target_named(program.target), symbols[SMS.name], odds or {}, written))
             written |= {transfer.access.window.tensor.name for transfer in found[-1].traffic}
     return found
 
@@ -183,10 +183,6 @@ def counts_of(launch: Launch) -> dict[str, float]:
     return dict(counts)
 
 
-def _awaited(step: Step) -> str:
-    return blocks_on(step.action) or ("tensor cores" if isinstance(step.action, Product) else "stores")
-
-
 def _lines(outcome: Outcome, rates: Rates) -> tuple[Entry, ...]:
     cycles: Any = Counter()
     visits: Any = Counter()
@@ -195,7 +191,7 @@ def _lines(outcome: Outcome, rates: Rates) -> tuple[Entry, ...]:
         for step, (loading, working, waiting) in spent.items():
             parts = [("work", "arithmetic", at, working * share) for at, share in line_shares(step, rates).items()]
             parts.append(("wait", "global load", next(iter(step.lines), step.where), loading * bool(step.needs)))
-            parts.append(("wait", _awaited(step), step.where, waiting))
+            parts.append(("wait", blocks_on(step.action) or "stores", step.where, waiting))
             for kind, name, at, amount in parts:
                 key = agent.team.name, kind, name, line_of(at)
                 cycles[key] += amount
@@ -205,8 +201,8 @@ def _lines(outcome: Outcome, rates: Rates) -> tuple[Entry, ...]:
                     else visits[key] + agent.team.times[step] * agent.rounds * (amount > 0)
                 )
     return tuple(
-        Entry(*key, amount / outcome.cycles, visits[key])
-        for key, amount in sorted(cycles.most_common(), key=lambda pair: teams.index(pair[0][0]))
+        Entry(team, kind, name, at, amount / outcome.cycles, visits[team, kind, name, at])
+        for (team, kind, name, at), amount in sorted(cycles.most_common(), key=lambda pair: teams.index(pair[0][0]))
         if amount > 0.002 * outcome.cycles
     )
 
@@ -217,7 +213,7 @@ def _timeline(launch: Launch, outcome: Outcome) -> Iterator[Span]:
         start, since, name, clock = 0.0, launch.kernel.where, agent.team.name, outcome.clock_mhz
         for position, (step, _, _, worked, end) in enumerate(agent.log, 1):
             awaited, where = blocks_on(step.action), line_of(step.where)
-            if awaited or isinstance(step.action, Commits) or position == len(agent.log):
+            if awaited or position == len(agent.log):
                 yield Span(name, "work", work_name(since), where, start / clock, worked / clock)
                 start, since = end, where
             if awaited:

@@ -166,13 +166,14 @@ def read_trace(instrumented: Instrumented, trace: np.ndarray, block: tuple[int, 
         times = cycles[FIRST_STAMP : FIRST_STAMP + np.count_nonzero(sites), column] / clock
         own = list(_spans(instrumented, team, sites, times.tolist()))
         covered = times[-1] if sites[-1] else block_us
-        recorded = min(recorded, covered / block_us)
+        recorded = min(recorded, float(covered / block_us))
         spans += own
         totals: Any = Counter()
         visits = Counter((span.kind, span.name, span.where) for span in own)
         for span in own:
             totals[span.kind, span.name, span.where] += span.end_us - span.start_us
-        lines += [Entry(team, *key, float(total / covered), visits[key]) for key, total in totals.most_common()]
+        for (kind, name, where), total in totals.most_common():
+            lines.append(Entry(team, kind, name, where, float(total / covered), visits[kind, name, where]))
     return KernelProfile(instrumented.kernel.name, block, block_us, clock, recorded, tuple(lines), tuple(spans))
 
 

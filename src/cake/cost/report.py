@@ -12,6 +12,7 @@ import jinja2
 
 from cake.cost.profile import KernelProfile, Profile
 from cake.cost.result import Estimate, KernelEstimate, Span
+from cake.cost.steps import TENSOR_CORES
 from cake.ir.diagnostics import Diagnostic
 from cake.ir.effects import Drains, Effect
 from cake.ir.program import Kernel, Program, instructions, statements
@@ -35,7 +36,7 @@ def render(
             "shared_bytes": declared[kernel.name].shared_bytes,
             **_timelines(kernel, measured.get(kernel.name)),
         }
-        for kernel in estimate.kernels
+        for kernel in sorted(estimate.kernels, key=lambda kernel: -(kernel.time_us or 0.0))
     ]
     findings = [
         *({"kind": d.severity, "title": d.code.id, "item": d, "fix": d.fix or d.code.fix} for d in diagnostics),
@@ -48,7 +49,8 @@ def render(
         profile=profile,
         kernels=kernels,
         limit=limit,
-        queues={effect.queue for each in program.kernels for effect in _effects(each) if isinstance(effect, Drains)},
+        queues={TENSOR_CORES}
+        | {effect.queue for each in program.kernels for effect in _effects(each) if isinstance(effect, Drains)},
         findings=findings,
         sources=_sources(program, findings, estimate, profile),
     )
@@ -106,8 +108,8 @@ def _sources(
     notes, used = defaultdict(list), defaultdict(set)
     for finding in findings:
         notes[finding["item"].where.file, finding["item"].where.line].append(finding)
-    for kernel in program.kernels:
-        parts = (kernel, *kernel.roles, *kernel.buffers, *statements(kernel.body))
+    for code in program.kernels:
+        parts: tuple[Any, ...] = (code, *code.roles, *code.buffers, *statements(code.body))
         for where in (at for part in parts for at in (part.where, *part.where.callers)):
             used[where.file].add(where.line)
     sources = {}

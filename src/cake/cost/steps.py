@@ -26,6 +26,7 @@ Path = tuple[float, tuple[tuple[str, float], ...]]
 _NO_PATH: Path = (0.0, ())
 _ROUGH = Rates()
 _LATENCIES = {"special": "special_latency", "shuffle": "shuffle_latency", "warp_product": "warp_product_latency"}
+TENSOR_CORES = "tensor cores"
 MMA_OPERATIONS = 4096
 
 
@@ -38,6 +39,8 @@ def blocks_on(effect: effects.Effect) -> str | None:
             return effect.scope.name if isinstance(effect.scope, NamedBarrier) else f"{effect.scope} barrier"
         case effects.Drains():
             return effect.queue
+        case effects.Holds() | Product():
+            return TENSOR_CORES
         case effects.AwaitsGrid():
             return "previous launch"
     return None
@@ -171,6 +174,8 @@ class Outline:
             self._paths[written.name] = path
             if written.name in self.survey.control:
                 step.computes.append(instruction)
+        elif any(instruction is post for post in self.survey.posts):
+            step.computes.append(instruction)
         if latency != "shared_latency":
             step.path = max(step.path, path)
         self._charge(step, instruction.where, counts)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +13,7 @@ from cake.ir import effects
 from cake.ir.expr import Expr, Special, Value, evaluate, leaves
 from cake.ir.facts import Facts, Spread
 from cake.ir.launch import Symbols, grid_of
-from cake.ir.program import Body, For, If, Instruction, Kernel, Program, While, statements
+from cake.ir.program import Body, For, If, Instruction, Kernel, Program, While, instructions, statements
 
 Data = Mapping[str, np.ndarray]
 MAX_BLOCKS = 2048
@@ -46,6 +46,24 @@ def read_scalar(instruction: Instruction, data: Data, value: Any) -> Any:
     raise KeyError(instruction)
 
 
+def cell(instruction: Instruction, mode: effects.Mode) -> str | None:
+    """The name of the one-element shared buffer that the instruction accesses in this way, if there is one."""
+    for effect in instruction.effects:
+        if isinstance(effect, effects.SharedAccess) and effect.mode == mode:
+            buffer = effect.view.buffer
+            return buffer.name if buffer.rows * buffer.cols * buffer.stages == 1 else None
+    return None
+
+
+def _outside_loops(body: Body) -> Iterator[Instruction]:
+    for statement in body:
+        if isinstance(statement, Instruction):
+            yield statement
+        elif not isinstance(statement, For | While):
+            for inner in statement.bodies:
+                yield from _outside_loops(inner)
+
+
 class Survey:
     """A value that depends on data, or on a variable, raises `KeyError`."""
 
@@ -70,6 +88,21 @@ class Survey:
                 roots += [expr for effect in statement.effects for expr in steering(effect)]
         self.control = self.sources(values_in(roots))
         """The registers that control flow and synchronization depend on."""
+        self.posts = self._posts()
+        """Stores that pass such a value to the rest of the block. Each is the only write to its one-element buffer."""
+        self.control |= self.sources([value.name for post in self.posts for value in post.reads])
+        self.posted: dict[tuple[Any, ...], Any] = {}
+        """Their values, by block and buffer."""
+
+    def _posts(self) -> list[Instruction]:
+        wanted = {
+            cell(w, "read") for name in self.control for w in self.writers.get(name, ()) if not isinstance(w, For)
+        }
+        once = [part for part in _outside_loops(self.kernel.body) if cell(part, "write") in wanted - {None}]
+        writes = (
+            [cell(part, "write") or cell(part, "update") for part in instructions(self.kernel.body)] if once else []
+        )
+        return [part for part in once if writes.count(cell(part, "write")) == 1]
 
     def sources(self, names: list[str]) -> set[str]:
         found: set[str] = set()

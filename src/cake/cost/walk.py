@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cake.cost.steps import Nest, Outline, Step, Transfer
-from cake.cost.survey import read_scalar, values_in
+from cake.cost.survey import cell, read_scalar, values_in
 from cake.ir import effects
 from cake.ir.diagnostics import Location
 from cake.ir.expr import Expr
@@ -21,7 +22,7 @@ from cake.machine.threads import Threads
 
 BRANCH_ODDS, LOOP_TRIPS = 0.5, 1.0
 """What is assumed of a branch and of a loop that depend on data."""
-MAX_WHILE_TRIPS = 4096
+MAX_WHILE_TRIPS, PROLOGUE_EVENTS = 4096, 100
 
 
 class Event(NamedTuple):
@@ -75,17 +76,21 @@ class Walker(Threads):
         return self._members.setdefault(id(self.active), (self.active, warps, self.each_active()))
 
     def _compute(self, instruction: Instruction) -> None:
-        written = instruction.defines or instruction.updates
-        assert written
+        written, survey = instruction.defines or instruction.updates, self.outline.survey
         try:
-            if all(isinstance(effect, effects.Collective) for effect in instruction.effects):
+            if not written:
+                value = self.of_thread(instruction.reads[-1], self.first_active)
+                survey.posted.setdefault((self.block, cell(instruction, "write")), value)
+            elif all(isinstance(effect, effects.Collective) for effect in instruction.effects):
                 if any(value.name not in self.registers for value in instruction.reads):
                     raise KeyError(written.name)
                 instruction.simulate(self)  # type: ignore[arg-type]
+            elif name := cell(instruction, "read"):
+                self.define(written, np.asarray(survey.posted[self.block, name], written.dtype.compute))
             else:
-                self.define(written, np.asarray(read_scalar(instruction, self.outline.survey.data, self.value)))
-        except (KeyError, AttributeError):
-            self.registers.pop(written.name, None)
+                self.define(written, np.asarray(read_scalar(instruction, survey.data, self.value)))
+        except (KeyError, AttributeError):  # The second, if it needs more of the simulator than registers.
+            self.registers.pop(written.name if written else "", None)
 
     def _narrowed(self, condition: Any) -> np.ndarray | None:
         if isinstance(condition, int):
@@ -106,6 +111,7 @@ class Walker(Threads):
 
     def _branch(self, branch: If, bodies: list[list[Step | Nest]]) -> Iterator[Event]:
         before, weight = self.active, self.weight
+        arms: list[tuple[Any, float]]
         try:
             condition = self.value(branch.condition)
         except KeyError:
@@ -172,15 +178,15 @@ class Walker(Threads):
                         if (mask >> rank & 1 if action.multicast else rank == self.rank)
                     ]
                 case effects.Meets(scope=scope):
-                    named = isinstance(scope, NamedBarrier)
-                    return scope.first + self.of_thread(action.stage, threads[0]) if named else 0, 32 * warps
+                    first = scope.first if isinstance(scope, NamedBarrier) else 0
+                    return first + self.of_thread(action.stage, threads[0]), 32 * warps
         except KeyError:
             pass
         return None
 
     def _tally(self, threads: list[int], *exprs: Expr | None) -> Any:
         """How many threads have each combination of values. An absent expression is the block's own rank."""
-        values = [self.rank if expr is None else self.value(expr) for expr in exprs]
+        values: list[Any] = [self.rank if expr is None else self.value(expr) for expr in exprs]
         if not any(isinstance(value, np.ndarray) and value.ndim for value in values):
             return [(tuple(map(int, values)), len(threads))]
         columns = [value[threads, 0].tolist() if np.ndim(value) else [int(value)] * len(threads) for value in values]
@@ -215,3 +221,19 @@ class Team:
 def team_name(role: Role, first_warp: int) -> str:
     copy, warp = divmod(first_warp - role.first, role.warps)
     return role.name + f"[{copy}]" * (role.copies > 1) + f" warp {warp}" * (warp > 0)
+
+
+def team_size(role: Role) -> int:
+    return max(size for size in (1, 2, 3, 4) if role.warps % size == 0)
+
+
+def teams_of(outlines: list[Outline], block: tuple[int, int, int], odds: Mapping[int, float]) -> Iterator[Team]:
+    """The teams of one block, once they have passed each other the values that steer them."""
+    members = [
+        (outline, range(first, first + team_size(outline.role)))
+        for outline in outlines
+        for first in outline.role.all_warps[:: team_size(outline.role)]
+    ]
+    for outline, warps in members if outlines[0].survey.posts else ():
+        deque(islice(Walker(outline, block, warps, odds, sampled=False).events(), PROLOGUE_EVENTS), 0)
+    return (Team(outline, block, warps, odds) for outline, warps in members)

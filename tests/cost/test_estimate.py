@@ -1,0 +1,208 @@
+import json
+import linecache
+from dataclasses import replace
+
+import pytest
+
+import cake
+from cake import Out, Tensor, bf16, f32, i32
+from cake.cost import calibration, calibration_for, estimate
+from cake.cost.model import launches, symbols_for
+from cake.microbenchmarks import arithmetic, chase, shared_reads, stream
+
+N = cake.dims("N X")[0]
+CAUSES = ["shallow pipeline", "bank conflicts", "exposed epilogue", "no multicast", "ragged last wave"]
+
+
+@pytest.mark.parametrize("cause", CAUSES)
+def test_it_names_the_cause_and_line_of_a_slowed_schedule(study, slowed, cause):
+    shape, parameters, slow_shape, slow_parameters = study("slowed.py")["FAULTS"][cause]
+    healthy = estimate(slowed.trace(shape, parameters=parameters))
+    slow = estimate(slowed.trace(slow_shape, parameters=slow_parameters))
+    first = slow.hints[0]
+    assert first.cause == cause
+    assert linecache.getline(first.where.file, first.where.line).rstrip().endswith(f"# blame: {cause}")
+    assert slow.time_us > 1.1 * healthy.time_us
+    assert all(hint.gain < first.gain / 2 for hint in healthy.hints if hint.cause == cause)
+
+
+def test_counts_are_those_of_the_whole_product(slowed):
+    counts = estimate(slowed.trace()).kernels[0].counts
+    m, n, k = 4224, 4096, 2048
+    assert counts["tensor_operations"] == pytest.approx(2 * m * n * k)
+    assert counts["l2_bytes"] == pytest.approx(2 * k * (m * n / 256 + n * m / 128) + 2 * m * n)
+
+
+def test_a_larger_problem_times_no_more_events(slowed):
+    program, rates = slowed.trace(), calibration_for("sm_90a").rates
+
+    def events(**shape):
+        (launch,) = launches(program, symbols_for(program, shape, 132))
+        return sum(len(agent.log) for agent in launch.run(rates).engine.agents)
+
+    assert events(M=42240, K=40960) <= events(K=4096) + 3
+
+
+def test_extrapolation_agrees_with_timing_every_event(slowed):
+    program, rates = slowed.trace({"M": 8448}, parameters={"stages": 2}), calibration_for("sm_90a").rates
+    (launch,) = launches(program, symbols_for(program, None, 132))
+    short = launch.run(rates)
+    launch.budget = 10**6
+    whole = launch.run(rates)
+    assert len(whole.engine.agents[0].log) > len(short.engine.agents[0].log)
+    assert short.us == pytest.approx(whole.us, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "shape", "parameters", "resource"),
+    [
+        (arithmetic, {}, {"pipe": "alu", "teams": 3}, "alu"),
+        (arithmetic, {}, {"pipe": "special", "teams": 3}, "special"),
+        (arithmetic, {}, {"slots": 1}, "latency"),
+        (shared_reads, {}, {"across": 1}, "shared memory"),
+        (stream, {"R": 1 << 22}, {"stages": 8}, "DRAM"),
+        (stream, {"R": 1 << 22}, {"stages": 1, "rows": 16}, "latency"),
+    ],
+)
+def test_it_finds_the_limiting_resource(schedule, shape, parameters, resource):
+    found = estimate(schedule.trace(shape, parameters=parameters))
+    assert found.bottleneck == resource
+    assert found.floor_us <= found.time_us
+
+
+def test_a_load_that_the_next_trip_needs_is_waited_for():
+    near, far = (estimate(chase.trace({"R": 8192}, parameters={"memory": kind})) for kind in ("shared", "global"))
+    assert far.time_us > 4 * near.time_us
+
+
+@cake.schedule(target="sm_90a")
+def reads(out: Out[f32, 32], *, swizzle=0, pad=0, column=False):
+    cake.grid(1)
+    buffer = cake.shared(f32 if column else bf16, (32, 64), swizzle=swizzle, pad=pad)
+    with cake.role("team", 1):
+        value = buffer[cake.lane(), 0] if column else buffer.rows(0, 16).cols(0, 16).ldmatrix().regs[0]
+        out[cake.lane()] = value.to(f32)
+
+
+@pytest.mark.parametrize(
+    ("parameters", "excess"),
+    [({}, 4 * 7), ({"swizzle": 128}, 0), ({"pad": 8}, 0), ({"column": True}, 31), ({"column": True, "pad": 1}, 0)],
+)
+def test_bank_conflicts_are_counted(parameters, excess):
+    assert estimate(reads.trace(parameters=parameters)).kernels[0].counts["bank_conflicts"] == excess
+
+
+@cake.schedule(target="sm_90a", example={"N": 3})
+def ragged(offsets: Tensor[i32, N], out: Out[f32, 128]):
+    block = cake.grid(offsets.shape[0] - 1)
+    with cake.role("team"):
+        total = cake.var(0.5)
+        for _ in cake.range(offsets[block], offsets[block + 1]):
+            total.set(cake.exp2(total))
+        out[cake.thread()] = total
+
+
+def test_a_loop_on_data_is_a_stated_guess_unless_the_data_or_its_odds_are_given():
+    program = ragged.trace()
+    guessed, known = estimate(program), estimate(program, data={"offsets": [0, 10, 10010]})
+    (assumption,) = guessed.assumptions
+    assert "depends on data" in assumption and not known.assumptions
+    assert known.time_us > 20 * guessed.time_us
+    told = estimate(program, odds={int(assumption.split(":")[1]): 10000})
+    assert told.time_us == pytest.approx(known.time_us, rel=0.02)
+
+
+def test_an_empty_grid_takes_no_time():
+    assert estimate(ragged.trace(), {"N": 1}).time_us == 0
+
+
+def test_a_wait_that_nothing_ends_is_reported():
+    @cake.schedule(target="sm_90a")
+    def stuck(out: Out[f32, 128]):
+        cake.grid(1)
+        never = cake.barrier("never")
+        with cake.role("team"):
+            never.wait(0)
+            out[cake.thread()] = 1.0
+
+    assert "nothing ends this wait" in estimate(stuck.trace()).assumptions[0]
+
+
+def test_an_uncalibrated_target_gets_counts_and_classes_but_no_time(slowed, monkeypatch, tmp_path):
+    monkeypatch.setattr(calibration, "SHIPPED", tmp_path)
+    found = estimate(slowed.trace(parameters={"stages": 1}))
+    document = found.to_json()
+    assert document["time_us"] is document["floor_us"] is document["kernels"][0]["time_us"] is None
+    assert document["bottleneck"] == "latency" and document["kernels"][0]["counts"]["tensor_operations"]
+    assert [hint["gain_us"] for hint in document["hints"]] == [None] * len(found.hints) != []
+    assert " us" not in str(found).split("\n\n")[0]
+
+
+def test_the_users_calibration_comes_first(slowed, own_calibrations):
+    shipped, before = calibration_for("sm_90a"), estimate(slowed.trace(), hints=False).time_us
+    replace(shipped, rates=replace(shipped.rates, product=3 * shipped.rates.product)).save(
+        own_calibrations / "sm_90a.json"
+    )
+    assert estimate(slowed.trace(), hints=False).time_us > 2 * before
+
+
+@pytest.mark.parametrize(
+    ("damage", "complaint"),
+    [
+        (lambda document: document.update(version=2), "version 2"),
+        (lambda document: document.update(target="sm_80"), "is for sm_80"),
+        (lambda document: document["rates"].pop("alu"), "lacks `alu`"),
+        (lambda document: document["rates"].update(alus=1), "unknown key `alus`"),
+        (lambda document: document["rates"].update(alu=0), "positive number"),
+        (lambda document: document["rates"].update(alu="2"), "positive number"),
+        (lambda document: document.clear(), "not a calibration"),
+    ],
+)
+def test_a_damaged_calibration_is_refused(cli, tmp_path, damage, complaint):
+    document = calibration_for("sm_90a").to_json()
+    damage(document)
+    (tmp_path / "card.json").write_text(json.dumps(document))
+    done = cli("estimate", "matmul", "--calibration", tmp_path / "card.json")
+    assert done.status == 2 and complaint in done.err
+
+
+def test_the_command_uses_the_example_shape_unless_given_another(cli):
+    usual, deeper = (cli("estimate", "matmul", "--json", *more).json for more in ([], ["--shape", "K=8192"]))
+    assert (usual["shape"]["K"], usual["bottleneck"]) == (4096, "tensor") and isinstance(usual["hints"], list)
+    assert deeper["time_us"] == pytest.approx(2 * usual["time_us"], rel=0.1)
+    assert "wait operands_empty" in cli("estimate", "matmul").out
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        ["--shape", "Z=1"],
+        ["--shape", "M=-1"],
+        ["--shape", "M=1.5"],
+        ["--odds", "x"],
+        ["--odds", "3=-1"],
+        ["--data", "z=[1]"],
+        ["--data", "a=[1]"],
+    ],
+)
+def test_wrong_usage_is_explained(cli, wrong):
+    done = cli("estimate", "matmul", *wrong)
+    assert done.status == 2 and done.err.startswith("cake: ")
+
+
+def test_a_bound_is_followed_through_shared_memory():
+    @cake.schedule(target="sm_90a", example={"N": 1})
+    def told(trips: Tensor[i32, N], out: Out[f32, 128]):
+        cake.grid(1)
+        worker, clerk, note = cake.role("worker"), cake.role("clerk", 1), cake.shared(i32, 1)
+        with clerk, cake.leader():
+            note[0] = trips[0]
+        cake.sync_block()
+        with worker:
+            total = cake.var(0.5)
+            for _ in cake.range(note[0]):
+                total.set(cake.exp2(total))
+            out[cake.thread()] = total
+
+    found = estimate(told.trace(), data={"trips": [1000]})
+    assert not found.assumptions and found.kernels[0].counts["special_instructions"] == 4 * 1000
