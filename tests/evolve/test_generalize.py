@@ -23,7 +23,8 @@ def double(x: Tensor[f32, "N"], out: Out[f32, "N"], *, blocks=cake.tune(1, 128),
             out[at] = 2 * x[at]
 
 DOUBLE = cake.Workload(
-    name="double", arguments={{"x": Tensor[f32, "N"], "out": Out[f32, "N"]}}, shape={{"N": 65536}}, small=[{{"N": 300}}],
+    name="double", arguments={{"x": Tensor[f32, "N"], "out": Out[f32, "N"]}}, shape={{"N": 65536}},
+    small=[{{"N": 300}}],
     inputs={{"normal": lambda draw: {{"x": draw.normal(draw.N)}}}}, reference=lambda x: 2 * x, tolerance=1e-6,
     seed="double.py",
 )

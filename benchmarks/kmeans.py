@@ -1,0 +1,138 @@
+"""k-means beside FlashLib and flash-kmeans: assign on the paper's 124 shapes and on unseen ones, and a Lloyd iteration.
+
+    python benchmarks/kmeans.py [shapes] [unseen] [iteration] [--json FILE]
+
+Needs an H100 and `pip install -e '.[torch,bench]'`. The shapes are those of the CAKE authors' pull requests 15, 16 and
+18 to FlashLib. The peers' times include the centroids' norms, and flash-kmeans is given those of the points.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+import torch
+from flash_kmeans.assign_euclid_triton import euclid_assign_triton as flash_kmeans_assign
+from flashlib.primitives.kmeans.triton.assign import euclid_assign_triton as flashlib_assign
+from flashlib.primitives.kmeans.triton.update import triton_lloyd_centroid_step_euclid as flashlib_update
+
+from cake.evolve.generalize_shapes import draw_shapes
+from cake.kernels import kmeans, kmeans_assign
+from cake.kernels.clustering.family import ASSIGN
+from cake.kernels.clustering.workload import KMEANS_ASSIGN
+from cake.kernels.dispatch import Shape
+from cake.runtime.timing import host_time, measure
+from cake.shapes import read_shapes
+
+LISTED = [row.shape for row in read_shapes(Path(__file__).parent / "shapes/kmeans.csv", ASSIGN.dimensions)]
+LARGE = {"B": 32, "N": 65536, "K": 1024, "D": 128}
+
+
+def unseen_shapes(count: int) -> list[Shape]:
+    """Near the listed ones, by a seed that tuning never uses. N and K are multiples of 128, as they are there."""
+    drawn = draw_shapes(ASSIGN, count, "benchmark", around=LISTED, unlike=LISTED)
+    return [{**shape, **{dim: -(-shape[dim] // 128) * 128 for dim in "NK"}} for shape in drawn]
+
+
+def inputs(shape: Shape, distribution: str = "normal") -> tuple[torch.Tensor, torch.Tensor]:
+    drawn = KMEANS_ASSIGN.draw(distribution, shape, 0, "cuda")
+    return drawn["x"], drawn["centroids"]
+
+
+def contenders(shape: Shape) -> dict[str, Callable[[], Any]]:
+    x, centroids = inputs(shape)
+    squares = x.float().square().sum(-1)
+    return {
+        "cake": lambda: kmeans_assign(x, centroids),
+        "FlashLib": lambda: flashlib_assign(x, centroids),
+        "flash-kmeans": lambda: flash_kmeans_assign(x, centroids, squares),
+    }
+
+
+def warm(shape: Shape) -> None:
+    """Triton compiles each shape anew, so many processes fill the caches first."""
+    for call in contenders(shape).values():
+        call()
+
+
+def worst_excess(shape: Shape, distribution: str) -> float:
+    """By how much of itself the least squared distance is exceeded by that of any label."""
+    x, centroids = inputs(shape, distribution)
+    labels = kmeans_assign(x, centroids).long()
+    distances = torch.cdist(x.double(), centroids.double()).square()
+    return float((distances.gather(-1, labels[..., None])[..., 0] / distances.amin(-1)).max()) - 1
+
+
+def compare(name: str, shapes: Sequence[Shape]) -> Iterator[dict[str, Any]]:
+    calls = {(at, who): call for at, shape in enumerate(shapes) for who, call in contenders(shape).items()}
+    timings, rows = measure(calls, warmup=1), []
+    for at, shape in enumerate(shapes):
+        ours, *peers = (timings[at, who] for who in ("cake", "FlashLib", "flash-kmeans"))
+        times = {
+            "us": ours.gpu_us,
+            "peer_us": min(peer.gpu_us for peer in peers),
+            "wall_us": ours.wall_us,
+            "peer_wall_us": min(peer.wall_us for peer in peers),
+        }
+        excess = max(worst_excess(shape, each) for each in ("normal", "crowded", "duplicated"))
+        rows.append({"list": name, **shape, **times, "excess": excess, "card": ours.card})
+    gains = [row["peer_us"] / row["us"] for row in rows]
+    mean = {key: geometric_mean(row[key] for row in rows) for key in ("us", "peer_us", "wall_us", "peer_wall_us")}
+    print(
+        f"{len(rows)} {name} shapes on {rows[0]['card']}: {mean['us']:.1f} us against {mean['peer_us']:.1f}, "
+        f"{geometric_mean(gains):.2f}x (from {min(gains):.2f}x to {max(gains):.1f}x); wall clock {mean['wall_us']:.1f} "
+        f"against {mean['peer_wall_us']:.1f}, {mean['peer_wall_us'] / mean['wall_us']:.2f}x; on random, clustered and "
+        f"duplicated data no label is farther than the nearest by over {max(row['excess'] for row in rows):.1e}"
+    )
+    yield from rows
+
+
+def iteration() -> None:
+    """What the second and third iterations each add to a run that starts from points of the data."""
+    x, _ = inputs(LARGE)
+    start = x[:, : LARGE["K"]].contiguous()
+
+    def theirs(count: int) -> None:
+        centroids = start
+        for _ in range(count):
+            centroids = flashlib_update(x, flashlib_assign(x, centroids), centroids)[0]
+        flashlib_assign(x, centroids)
+
+    def ours(count: int) -> None:
+        kmeans(x, LARGE["K"], init=start, max_iter=count, tol=0)
+
+    calls = {(run, count): lambda run=run, count=count: run(count) for count in (1, 3) for run in (ours, theirs)}
+    timings = measure(calls, warmup=1)
+    cake_us, peer_us = ((timings[run, 3].gpu_us - timings[run, 1].gpu_us) / 2 for run in (ours, theirs))
+    print(
+        f"one Lloyd iteration at {LARGE}: {cake_us:.0f} us against FlashLib's {peer_us:.0f}, {peer_us / cake_us:.2f}x"
+    )
+    print("by kernel, for three iterations:", {name: round(us) for name, us in timings[ours, 3].kernels_us.items()})
+    few = x[:1, :256], start[:1, :256]
+    print(f"a cached call of kmeans_assign takes {host_time(lambda: kmeans_assign(*few)):.1f} us on the host")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["shapes", "unseen", "iteration"])
+    parser.add_argument("--unseen", type=int, default=40, help="how many unseen shapes")
+    parser.add_argument("--json", type=Path, help="where to write every row")
+    options = parser.parse_args()
+    lists = {"shapes": ("listed", LISTED), "unseen": ("unseen", unseen_shapes(options.unseen))}
+    chosen = [lists[part] for part in options.parts if part in lists]
+    # Forking is safe, and saves each process its imports, because nothing has touched the GPU yet.
+    with multiprocessing.get_context("fork").Pool(len(os.sched_getaffinity(0))) as pool:
+        pool.map(warm, [shape for _, shapes in chosen for shape in shapes], chunksize=1)
+    rows = [row for name, shapes in chosen for row in compare(name, shapes)]
+    if options.json:
+        options.json.write_text(json.dumps(rows, indent=1))
+    if "iteration" in options.parts:
+        iteration()
+
+
+if __name__ == "__main__":
+    main()
