@@ -75,7 +75,7 @@ def derive_rule(group: Group, corpus: Sequence[Program]) -> Proposal | None:
         return None
     limit = (ceilings[feature] + min(bad[sample][feature] for sample in caught)) // 2
     name, code = slug(f"{feature} {target} {group.finding.code}"), group.finding.code
-    reason = f"{len(caught)} of {len(bad)} candidates that met {code} had {feature} above {limit}; none of {len(good)} valid programs has."
+    reason = f"{len(caught)} of {len(bad)} with {code} had {feature} above {limit}, and none of {len(good)} valid ones."
     text = _RULE.format(
         name=name,
         limit=limit,

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import functools
 import logging
 import math
-import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
 
@@ -18,11 +16,10 @@ from cake.evolve.contracts import Contract
 from cake.evolve.records import Finding, Measurement, Refusal
 from cake.evolve.screening import bind_contract
 from cake.evolve.store import Setup
-from cake.evolve.workers import WorkerLost
+from cake.evolve.workers import WorkerLost, alone_on_the_gpu
 from cake.ir.launch import Symbols, shape_of
 from cake.ir.serialize import from_json
 from cake.runtime import timing
-from cake.runtime.cache import cache_directory
 from cake.runtime.compiler import Compiled, compile_program
 from cake.runtime.device import Device, current_device
 from cake.runtime.driver import DeviceError
@@ -101,8 +98,10 @@ class Bench:
         self.workload, self.device, self.torch = workload, current_device(), timing.torch_has_gpu()
         self.device.choose_target([workload.target], workload.name)
         shapes = [workload.shape, *workload.small_shapes]
-        self.checks = [[self._case(name, shape) for name in workload.inputs] for shape in shapes]
-        self.draw_timed_cases()
+        with alone_on_the_gpu():
+            self.checks = [[self._case(name, shape) for name in workload.inputs] for shape in shapes]
+            self.draw_timed_cases()
+            self.device.synchronize()
         self.baseline = next(filter(self._runs, workload.baselines), "") if self.torch else ""
         timing.time_each([])  # The profiler takes a while to start.
 
@@ -141,7 +140,7 @@ class Bench:
     def time(self, launchers: Sequence[Launcher], attempts: int = 3) -> list[Measurement]:
         """In turn with each other and the baseline. No timed call has inputs that its candidate has seen before."""
         staged = [[launcher.stage(case) for launcher in launchers] for case in self.timed]
-        baselines = [[self._baseline_call(case)] * bool(self.baseline) for case in self.timed]
+        baselines = [[self._baseline_call(case)] if self.baseline else [] for case in self.timed]
         calls = [
             call for turn, rest in zip(staged, baselines, strict=True) for call in [*(own for own, _ in turn), *rest]
         ]
@@ -190,44 +189,31 @@ def refused(refusal: Refusal) -> Measurement:
     return Measurement("wrong" if refusal.findings[0].code == "wrong-values" else "failed", refusal.findings)
 
 
-@contextlib.contextmanager
-def _alone_on_the_gpu() -> Iterator[None]:
-    """Runs and Dask workers that share a card take turns."""
-    index, visible = current_device().index, os.environ.get("CUDA_VISIBLE_DEVICES")
-    name = "".join(filter(str.isalnum, visible.split(",")[index] if visible else str(index)))
-    cache_directory().mkdir(parents=True, exist_ok=True)
-    with (cache_directory() / f"gpu-{os.uname().nodename}-{name}.lock").open("w") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        yield
-
-
 @functools.lru_cache(maxsize=1)
 def _bench(contract: Contract) -> Bench:
     return Bench(contract.workload)
 
 
 def prepare(contract: Contract) -> None:
-    with _alone_on_the_gpu():
-        _bench(contract)
+    _bench(contract)
 
 
 def measure(setup: Setup, survivors: Sequence[Survivor], fresh: bool = False) -> list[Measurement]:
     """Check each survivor on every distribution and shape, then time those that are right, on new inputs if `fresh`."""
     bench, results, ready = _bench(setup.contract), {}, {}
     device = bench.device
-    with _alone_on_the_gpu():
-        if fresh:
-            bench.draw_timed_cases()
-        try:
-            for at, survivor in enumerate(survivors):
-                try:
-                    launchers = [Launcher(*each, device) for each in build(setup, survivor, device.sm_count)]
-                    ready[at] = launchers[0], bench.check(launchers)
-                except Refusal as refusal:
-                    results[at] = refused(refusal)
-            timed = bench.time([launcher for launcher, _ in ready.values()]) if ready else []
-        except (DeviceError, MemoryError, ValueError, RuntimeError) as problem:
-            raise WorkerLost(str(problem).splitlines()[0]) from None
+    if fresh:
+        bench.draw_timed_cases()
+    try:
+        for at, survivor in enumerate(survivors):
+            try:
+                launchers = [Launcher(*each, device) for each in build(setup, survivor, device.sm_count)]
+                ready[at] = launchers[0], bench.check(launchers)
+            except Refusal as refusal:
+                results[at] = refused(refusal)
+        timed = bench.time([launcher for launcher, _ in ready.values()]) if ready else []
+    except (DeviceError, MemoryError, ValueError, RuntimeError) as problem:
+        raise WorkerLost(str(problem).splitlines()[0]) from None
     for (at, (_, error)), measurement in zip(ready.items(), timed, strict=True):
         results[at] = (
             replace(measurement, error=max(error, measurement.error or 0)) if measurement.time_us else measurement

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import fcntl
 import os
 import pickle
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, Literal
 
 Lane = Literal["cpu", "gpu"]
@@ -101,6 +104,16 @@ _started: list[Worker] = []
 _lock = threading.Lock()
 
 
+@contextlib.contextmanager
+def alone_on_the_gpu() -> Iterator[None]:
+    """Runs and Dask workers that share a card take turns. A worker uses the first card that it can see."""
+    card = "".join(filter(str.isalnum, os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]))
+    path = Path(tempfile.gettempdir()) / f"cake-{os.getuid()}-gpu-{card}.lock"
+    with path.open("a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
 def perform(task: Task) -> Any:
     """Run a task in one of this process's workers. A worker that has failed is never used again."""
     with _lock:
@@ -115,7 +128,8 @@ def perform(task: Task) -> Any:
                 worker.run(task.prepare, PREPARATION_SECONDS)
         except WorkerLost as loss:
             raise RuntimeError(f"the evaluator could not start: {loss}") from None
-        result = worker.run(task.call, task.seconds)
+        with alone_on_the_gpu() if task.lane == "gpu" else contextlib.nullcontext():
+            result = worker.run(task.call, task.seconds)
     except BaseException:
         worker.stop()
         raise
