@@ -16,6 +16,7 @@ from cake.language.barriers import (
 )
 from cake.language.control import (
     assume,
+    assume_distinct,
     cluster,
     grid,
     lane,
@@ -104,6 +105,7 @@ __all__ = [
     "View",
     "Workload",
     "assume",
+    "assume_distinct",
     "ballot",
     "barrier",
     "bf16",

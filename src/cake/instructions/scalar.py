@@ -11,7 +11,7 @@ from cake.instructions.ctext import asm, constraint, word_type
 from cake.instructions.pipes import formula_cost
 from cake.ir.diagnostics import LAYOUT, TYPE, require
 from cake.ir.dtypes import boolean
-from cake.ir.effects import Effect, Precondition
+from cake.ir.effects import Distinct, Effect, Precondition
 from cake.ir.expr import Expr, Value, leaves
 from cake.ir.layout import Layout, broadcasts
 from cake.ir.program import Instruction, check_condition
@@ -138,3 +138,13 @@ class Assume(Instruction):
 
     def cost(self) -> dict[str, float]:
         return {}
+
+
+@dataclass(frozen=True)
+class AssumeDistinct(Let):
+    """A copy of an index that is declared to differ between threads, so that what they write there does not race."""
+
+    text: str = ""
+
+    def describe(self) -> tuple[Effect, ...]:
+        return (Distinct(self.formula, self.text),)

@@ -14,7 +14,7 @@ from cake.ir.dtypes import f32, i32, i64, tf32
 from cake.ir.effects import Aligned, Commits, Delivers, Drains, Effect, GlobalAccess, Precondition, SharedAccess
 from cake.ir.expr import TRUE, Const, Expr, apply
 from cake.ir.program import Instruction
-from cake.ir.resources import BarrierRef, View, Window, check_index
+from cake.ir.resources import BarrierRef, Tensor, View, Window, check_index
 
 if TYPE_CHECKING:
     from cake.codegen.writer import Writer
@@ -226,6 +226,14 @@ def _issue_cost(view: View) -> dict[str, float]:
     return {"memory": view.rows // rows * (view.cols // cols)}
 
 
+def _whole_units(tensor: Tensor) -> tuple[Effect, ...]:
+    unit, extent = 16 // tensor.dtype.size, tensor.shape[-1]
+    what = f"the last extent of `{tensor}`, which a TMA store clips in 16-byte units,"
+    if isinstance(extent, Const):
+        return (Aligned(extent, unit, what),)
+    return (Precondition(apply("eq", apply("mod", extent, Const(unit)), Const(0)), f"{what} must be a multiple of {unit}"),)
+
+
 @dataclass(frozen=True)
 class TmaStore(Instruction):
     """Copy a view to a box of a tensor, or with `reduce` combine it atomically. What lies outside is dropped.
@@ -253,6 +261,7 @@ class TmaStore(Instruction):
     def describe(self) -> tuple[Effect, ...]:
         return (
             *_alignment_effects(self.view, self.window),
+            *_whole_units(self.window.tensor),
             SharedAccess(self.view, "read", "async", until=QUEUE),
             GlobalAccess(self.window, self.view.shape, "update" if self.reduce else "write", "async", until=QUEUE),
         )

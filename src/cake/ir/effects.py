@@ -146,3 +146,11 @@ class Drains(Effect):
 @dataclass(frozen=True)
 class AwaitsGrid(Effect):
     """Block until the previous launch has finished and its writes are visible."""
+
+
+@dataclass(frozen=True)
+class Distinct(Effect):
+    """Taken as true: the result, a copy of `index`, differs between any two threads that no barrier orders here."""
+
+    index: Expr
+    text: str

@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
-from cake.instructions.scalar import Assume
+from cake.instructions.scalar import Assume, AssumeDistinct
 from cake.instructions.sync import Sync
 from cake.ir import resources
 from cake.ir.diagnostics import DECLARATION, LOOP_CARRIED, SCOPE, TRACED_BOOL, error
@@ -254,3 +254,10 @@ def require(condition: Any, text: str) -> None:
 def assume(condition: Any, text: str) -> None:
     """A precondition on data. The verdict rests on it and lists it; the simulator checks it."""
     tracer.emit(Assume, as_expr(condition), text)
+
+
+def assume_distinct(index: Any, text: str) -> Any:
+    """The index, with the precondition that no other thread writes at the same one before the next synchronization."""
+    result = tracer.new_value(i32, hint="distinct")
+    tracer.emit(AssumeDistinct, result, as_expr(index), text)
+    return Scalar(result)

@@ -15,5 +15,5 @@ MAX_WITNESS_STEPS = 150_000
 """Steps of one witness. The search for a failing one ends after twice as many."""
 MAX_UNROLLED_TRIPS = 256
 """In a witness, a longer loop without synchronization is run as any trip."""
-MAX_DATA_TRIPS = 10
+MAX_DATA_TRIPS = 26
 """In a witness, the trips of a loop that depends on data."""

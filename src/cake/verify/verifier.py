@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from cake.ir.effects import Precondition
+from cake.ir.effects import Distinct, Precondition
 from cake.ir.program import Program, instructions
 from cake.targets import target_named
 from cake.verify.proof.prover import Prover
@@ -24,7 +24,7 @@ def check(program: Program) -> Report:
         for kernel in program.kernels
         for instruction in instructions(kernel.body)
         for effect in instruction.effects
-        if isinstance(effect, Precondition)
+        if isinstance(effect, Precondition | Distinct)
     ]
     return Report(
         min((finding.verdict for finding in findings), key=_WORST_FIRST.index),

@@ -148,11 +148,10 @@ class Barriers:
             )
         return counters
 
-    def passes(self, state: State, barrier: MBarrier, parity: int, party: Party, step: Step) -> bool:
-        return self._usable(state, barrier, party.walker, party.unseen(state.rows), step, False)[0] != parity
-
     def wait(self, state: State, barrier: MBarrier, parity: int, party: Party, step: Step) -> None:
-        if party.unseen(state.rows) & barrier.done[1 - parity]:
+        unseen = party.unseen(state.rows)
+        self._usable(state, barrier, party.walker, unseen, step, False)
+        if unseen & barrier.done[1 - parity]:
             raise barrier.fault(
                 party.walker,
                 codes.PHASE,

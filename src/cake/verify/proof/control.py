@@ -38,7 +38,7 @@ class Control:
         self.handlers: dict[str, Handler] = {kind: getattr(self, f"_{kind}") for kind in SCALAR_STEPS}
         self.uncertain = 0
         """How many regions that may not run are around the step. No path is split inside one."""
-        self._rehearsing = False
+        self.rehearsing = False
         self._shares_values = any(walker.script.slice.traffic.mailboxes for walker in walkers)
         self._masks: dict[tuple[Form, int], int] = {}
         self._settled: dict[tuple[Form, int], list[Atom]] = {}
@@ -50,7 +50,7 @@ class Control:
             step = steps[pc]
             target = (
                 None
-                if self._rehearsing and step.kind not in SCALAR_STEPS
+                if self.rehearsing and step.slot is None and step.kind not in SCALAR_STEPS
                 else handlers[step.kind](state, walker, registers, step)
             )
             if target == BLOCKED:
@@ -79,6 +79,10 @@ class Control:
 
     def truth(self, state: State, walker: Walker, condition: Number, mask: int, forks: bool) -> tuple[int, int]:
         """The threads of the mask in which a condition must hold, and those in which it may."""
+        if (answer := state.known.answers.get(condition)) is not None:
+            state.known = answer[1] if forks else state.known
+            return (mask, mask) if answer[0] else (0, 0)
+        asked, known = condition, state.known
         if isinstance(condition, Form) and not condition.by_thread:
             condition = self.settled(state, walker, condition, mask)
         if isinstance(condition, int):
@@ -94,6 +98,8 @@ class Control:
                 if forks and condition.counted and not is_periodic(condition):
                     # The facts that decided it may be weakened before a slower role asks the same question.
                     state.known = state.known.supposing(condition if holds else 1 - condition)
+                if forks and not forms.varies(asked):
+                    known.answers[asked] = (holds, state.known)
                 return (mask, mask) if holds else (0, 0)
             return 0, mask
         if (atom := condition.atom) and atom.op == "both":
@@ -222,10 +228,10 @@ class Control:
             )
 
     @contextmanager
-    def _perhaps(self, state: State, walker: Walker) -> Iterator[None]:
+    def _perhaps(self, state: State, walker: Walker, repeats: bool = False) -> Iterator[None]:
         """Afterwards the registers and the facts are as before, and only what is ordered either way is."""
-        before = State()
-        before.rows, before.queues, before.cells = list(state.rows), dict(state.queues), dict(state.cells)
+        before, trace, state.trace = state.without_registers(), state.trace, []
+        before.cells = dict(state.cells)
         registers, known, written = state.registers[walker.index], state.known, state.written
         saved = list(registers)
         self.uncertain += 1
@@ -237,12 +243,15 @@ class Control:
             if isinstance(interruption, Fork):
                 raise
         else:
-            if not self._rehearsing:
+            if state.trace:
+                trace.append((self.order.replay_perhaps, (state.trace, repeats)))
                 self.order.merge(state, before)
+                if repeats:
+                    self.order.replay_perhaps(state, state.trace, repeats)
                 state.cells = dict(state.cells.items() & before.cells.items())
         finally:
             self.uncertain -= 1
-            registers[:], state.known = saved, known
+            registers[:], state.known, state.trace = saved, known, trace
 
     def _estimates(self, state: State, walker: Walker, region: Region, given: Number = 1) -> list[Estimate] | None:
         """The carried variables' values where `given` holds, or None if it cannot."""
@@ -341,11 +350,10 @@ class Control:
         if type(tick) is Form:
             forks = True
             # The trip before was taken: that fact makes the count equal to the bound when the loop ends.
-            if loop.trips(registers) is not False and isinstance(
-                past := loop.trips(registers) - tick + loop.skew(registers), Form
-            ):
-                for back in range(loop.ratio + 1):
-                    state.known.context.note_question(past + back - 1)
+            if condition not in step.plans and (trips := loop.trips(registers)) is not False:
+                step.plans[condition] = left = trips - tick + loop.skew(registers)
+                for back in range(loop.ratio + 1) if isinstance(left, Form) else ():
+                    state.known.context.note_question(left + back - 1)
         elif not loop.holds & SIGNALS:
             longest = self.precision.unroll * 2 if self.inductive else MAX_UNROLLED_TRIPS * (64 if forks else 1)
             if max(
@@ -362,7 +370,12 @@ class Control:
             return self._summarize(state, walker, loop)
         if not must:
             return loop.end
-        if not self.inductive and type(condition) is Form and not condition.by_thread and tick > MAX_DATA_TRIPS:
+        if (
+            not self.inductive
+            and type(condition) is Form
+            and not condition.by_thread
+            and tick - loop.skew(registers) > MAX_DATA_TRIPS
+        ):
             raise Impossible
         registers[MASK] = must
         return None
@@ -382,7 +395,8 @@ class Control:
         leaving = self._estimates(state, walker, loop)
 
         def trip(estimates: list[Estimate]) -> tuple[list[Estimate] | None, list[Estimate] | None]:
-            with self._perhaps(state, walker):
+            with self._perhaps(state, walker, repeats=True):
+                state.cells = {} if self._shares_values else state.cells
                 self._adopt(state, walker, loop, estimates)
                 if counted:
                     varies = forms.varies(loop.test(registers)) or forms.varies(loop.stride(registers))
@@ -396,16 +410,17 @@ class Control:
                 )
             return None, None
 
-        rehearsing, self._rehearsing = self._rehearsing, True
+        rehearsing, self.rehearsing = self.rehearsing, True
         try:
             while loop.carried and (wider := _hull(entering, trip(entering)[0]) or []) != entering:
                 entering = [widened(old, new, loop.constants) for old, new in zip(entering, wider, strict=True)]
         finally:
-            self._rehearsing = rehearsing
-        before = None
-        while before != (state.rows, state.queues):
-            before = (list(state.rows), dict(state.queues))
-            leaving = _hull(leaving, trip(entering)[1])
+            self.rehearsing = rehearsing
+        cells = dict(state.cells)
+        leaving = _hull(leaving, trip(entering)[1])
+        steps = walker.script.steps[loop.first : loop.last]
+        if not any(access.effect.mode != "read" for step in steps if step.kind == "touch" for access in step.subject):
+            state.cells = cells
         self._adopt(state, walker, loop, leaving or entering)
         return loop.end
 

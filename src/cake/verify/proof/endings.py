@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+
 from cake.ir.diagnostics import Location
 from cake.verify import codes
 from cake.verify.proof.barriers import MBarrier, Meeting
@@ -19,11 +21,15 @@ def check_ending(execution: Execution, state: State) -> None:
     }
     if stuck:
         raise _deadlock(execution, state, stuck)
+    check_exit(execution, state)
+
+
+def check_exit(execution: Execution, state: State) -> None:
     # A block's shared memory lasts until its last thread ends, so it is enough that one thread has seen an event.
     unseen = [-1] * execution.kernel.cluster
     for walker in execution.walkers:
         unseen[walker.rank] &= walker.parties[walker.everyone].release(state.rows)
-    for site in execution.memory.sites.values():
+    for site in execution.memory.sites.values() if any(map(operator.and_, unseen, execution.memory.touching)) else ():
         walker, where = site.walker, site.access.source.where
         if site.events & unseen[site.area[0]] and site.area[0] == walker.rank:
             fix = (
@@ -62,11 +68,7 @@ def _awaited(execution: Execution, state: State, walker: Walker, step: Step) -> 
         index = next(index for index, (_, waiting) in state.meetings.items() if walker.index in waiting)
         return list(execution.barriers.meetings.values())[index]
     waits = execution.planned(execution.signals, state, walker, state.registers[walker.index], step)
-    return next(
-        barrier
-        for barrier, party, parity in waits
-        if not execution.barriers.passes(state, barrier, parity, party, step)
-    )
+    return next(barrier for barrier, party, parity in waits if (state.barriers[barrier.index] or (-1,))[0] == parity)
 
 
 def _can_signal(state: State, walker: Walker, stuck_at: Step, waiting_at: Step) -> bool:

@@ -98,7 +98,7 @@ class Execution:
             for walker in self.walkers
         ]
         state.barriers, state.meetings, state.cells, state.queues = [None] * len(self.barriers.all), {}, {}, {}
-        state.known, state.rows, state.written = known, [], self.memory.nothing_written
+        state.known, state.rows, state.written, state.trace = known, [], self.memory.nothing_written, []
         self.order.extend(state.rows)
         state.happen(sum(self.starts) | self.tensors.previous_launch)
         for walker in self.walkers:
@@ -108,10 +108,15 @@ class Execution:
     def advance(self, state: State) -> None:
         """Run until every walker has ended, is blocked, or is parked at the head of a loop. Forks."""
         self.order.extend(state.rows)
+        awake = [
+            walker
+            for walker, registers in zip(self.walkers, state.registers, strict=True)
+            if registers[PC] < len(walker.script.steps) - 1
+        ]
         run, idle, at = self.control.run, 0, 0
-        while idle < len(self.walkers):
-            idle = 1 if run(state, self.walkers[at]) else idle + 1
-            at = (at + 1) % len(self.walkers)
+        while idle < len(awake):
+            idle = 1 if run(state, awake[at]) else idle + 1
+            at = (at + 1) % len(awake)
 
     def planned(self, plan: Callable[..., Any], state: State, walker: Walker, registers: Registers, step: Step) -> Any:
         """What a step's operands come to. That depends on the path only if one of them is unknown."""
@@ -213,23 +218,23 @@ class Execution:
 
     def _initialize(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
         for barrier, party, _ in self.planned(self.signals, state, walker, registers, step):
-            self.barriers.initialize(state, barrier, party, step)
+            state.act(self.barriers.initialize, barrier, party, step)
 
     def _arrive(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
         for barrier, party, size in self.planned(self.signals, state, walker, registers, step):
-            self.barriers.arrive(state, barrier, party, step.subject.count, size, step)
+            state.act(self.barriers.arrive, barrier, party, step.subject.count, size, step)
 
     def _deliver(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
         for barrier, party, _ in self.planned(self.signals, state, walker, registers, step):
-            self.barriers.deliver(state, barrier, party, step.subject.bytes, step)
+            state.act(self.barriers.deliver, barrier, party, step.subject.bytes, step)
 
     def _wait(self, state: State, walker: Walker, registers: Registers, step: Step) -> int | None:
         waits = self.planned(self.signals, state, walker, registers, step)
         for barrier, party, parity in waits:
-            if not self.barriers.passes(state, barrier, parity, party, step):
+            if (state.barriers[barrier.index] or (-1,))[0] == parity:
                 return BLOCKED
         for barrier, party, parity in waits:
-            self.barriers.wait(state, barrier, parity, party, step)
+            state.act(self.barriers.wait, barrier, parity, party, step)
         return None
 
     def _meetings(
@@ -257,7 +262,7 @@ class Execution:
 
     def _meet(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
         for meeting, party in self.planned(self._meetings, state, walker, registers, step):
-            self.barriers.meet(state, meeting, party, step.subject.waits, step)
+            state.act(self.barriers.meet, meeting, party, step.subject.waits, step)
 
     def _rejoin(self, state: State, walker: Walker, registers: Registers, step: Step) -> int | None:
         return BLOCKED if any(walker.index in waiting for _, waiting in state.meetings.values()) else None
@@ -266,28 +271,29 @@ class Execution:
         return BLOCKED
 
     def _sync_warp(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
-        self.order.party(state, walker, registers[MASK]).sync_warps(state.rows)
+        state.act(State.sync_warps, self.order.party(state, walker, registers[MASK]))
 
     def _fence(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
         party, kind = self.order.party(state, walker, registers[MASK]), step.subject.kind
         if kind == "device":
             self.tensors.signal(state, party, step)
-            return
-        unaffected, rows = (
-            ~(self.barriers.initializations << 1 if kind == "barrier_init" else self.order.fenced),
-            state.rows,
-        )
+        else:
+            state.act(self._publish, party, kind == "barrier_init")
+
+    def _publish(self, state: State, party: Party, only_barriers: bool) -> None:
+        """What the threads have seen, they have now seen through a fence."""
+        unaffected, rows = ~(self.barriers.initializations << 1 if only_barriers else self.order.fenced), state.rows
         for row in party.learners:
             rows[row] &= rows[row] << 1 | unaffected
 
     def _commit(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
-        self.memory.commit(state, self.order.party(state, walker, registers[MASK]), step.subject.queue)
+        state.act(self.memory.commit, self.order.party(state, walker, registers[MASK]), step.subject.queue)
 
     def _drain(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
-        self.memory.drain(state, self.order.party(state, walker, registers[MASK]), step.subject)
+        state.act(self.memory.drain, self.order.party(state, walker, registers[MASK]), step.subject)
 
     def _await_grid(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
-        self.order.party(state, walker, registers[MASK]).acquire(state.rows, ~self.tensors.previous_launch)
+        state.act(State.learn, self.order.party(state, walker, registers[MASK]), self.tensors.previous_launch)
 
     def _reach(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
         corner = (
@@ -295,7 +301,7 @@ class Execution:
             if self.control.inductive
             else [self.control.settled(state, walker, start(registers), registers[MASK]) for start in step.inputs]
         )
-        self.tensors.access(state, self.order.party(state, walker, registers[MASK]), step, corner)
+        state.act(self.tensors.access, self.order.party(state, walker, registers[MASK]), step, corner)
 
     def _index(self, state: State, walker: Walker, mask: int, access: Access, number: Number, axis: int) -> Index:
         view = access.effect.view
@@ -341,6 +347,7 @@ class Execution:
             range(int(low + (forms.constant_of(rest) - low) % step), int(high) + 1, step),
             int(least),
             int(most),
+            not forms.varies(rest),
         )
 
     def _sites(self, state: State, walker: Walker, mask: int, step: Step, numbers: list[Number]) -> Any:
@@ -354,12 +361,7 @@ class Execution:
                     self._index(state, walker, threads, access, own[axis], axis) for axis in range(3)
                 )
                 party, claim = self.order.party(state, walker, threads), None
-                if (
-                    effect.mode == "write"
-                    and effect.view.shape == (1, 1)
-                    and not effect.view.peer
-                    and self.tensors.traffic.counters
-                ):
+                if effect.mode == "write" and effect.view.shape == (1, 1) and not effect.view.peer:
                     row_and_col = (self.control.settled(state, walker, number, threads) for number in own[1:3])
                     claim = tickets.claim(
                         state.known, walker.script.steps, state.registers[walker.index][PC], *row_and_col
@@ -386,6 +388,11 @@ class Execution:
 
     def _touch(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
         batch, remote = self.planned(self._sites, state, walker, registers, step)
+        if remote:
+            state.act(self._need_started, walker, remote)
+        state.act(self.memory.touch, batch)
+
+    def _need_started(self, state: State, walker: Walker, remote: list[Site]) -> None:
         for site in remote:
             if site.party.unseen(state.rows) & self.starts[site.area[0]]:
                 raise walker.fault(
@@ -395,7 +402,6 @@ class Execution:
                     fix="sync the cluster first",
                     **site.details,
                 )
-        self.memory.touch(state, batch)
 
     def _draw(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
         effect, slot = step.subject
@@ -409,8 +415,19 @@ class Execution:
             )
         if slot:
             registers[slot] = tickets.ticket(
-                registers[slot], self.tensors.traffic.counters[buffer.name], registers[PC], buffer, amount, cell
+                registers[slot],
+                (self.tensors.traffic.counters[buffer.name], math.inf),
+                registers[PC],
+                buffer.name,
+                amount,
+                cell,
             )
+
+    def _distinguish(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
+        value = step.inputs[0](registers)
+        if isinstance(value, Form) and not value.by_thread:
+            value = tickets.ticket(value, state.known.range(value), registers[PC], step.subject, 1, [])
+        registers[step.slot] = value  # type: ignore[index]
 
     def _cell(
         self, state: State, walker: Walker, registers: Registers, step: Step, view: Any
@@ -432,7 +449,7 @@ class Execution:
     def _collect(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
         """Readers of a cell that no write has come between get one value: anything else would be a race."""
         effect, like = step.subject
-        cell = self._cell(state, walker, registers, step, effect.view)
+        cell = None if self.control.rehearsing else self._cell(state, walker, registers, step, effect.view)
         value = state.cells.get(cell) if cell else None
         if value is None:
             value = self.control.unknown(

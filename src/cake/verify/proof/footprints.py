@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,8 @@ class Index:
     offsets: range
     low: int
     high: int
+    uniform: bool = True
+    """All threads have the same one of the offsets."""
 
     @property
     def fixed(self) -> int | None:
@@ -146,6 +149,10 @@ class Footprint:
         if self.exact and shape.layout:
             elements = len(self._threads) * shape.layout.slots
             return self.all.bit_count() < elements * shape.buffer.dtype.size // shape.unit
+        indices = {"stage": shape.stage, "row": shape.row, "col": shape.col}
+        if not self.exact and all(index.uniform for index in indices.values()):
+            first: dict[str, Any] = {name: replace(index, offsets=index.offsets[:1]) for name, index in indices.items()}
+            return Footprint(replace(shape, **first)).overlaps_itself
         if sum(mask.bit_count() for mask in self.by_warp.values()) > self.all.bit_count():
             return True
         return any(self.between_lanes(self, warp, 0)[0] for warp in self.by_warp)

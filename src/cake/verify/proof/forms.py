@@ -98,7 +98,10 @@ class Form:
         return self.terms[0][0] if self is self.terms[0][0].form else None
 
     def factor(self, atom: Atom) -> int:
-        return next((n for each, n in self.terms if each is atom), 0)
+        for each, factor in self.terms:
+            if each is atom:
+                return factor
+        return 0
 
     def __repr__(self) -> str:
         parts = [f"{'' if n == 1 else '-' if n == -1 else f'{n} * '}{atom}" for atom, n in self.terms]
@@ -115,6 +118,7 @@ class Algebra:
         self.atoms: dict[tuple[Any, ...], Atom] = {}
         self.forms: dict[tuple[Any, ...], Form] = {}
         self.vectors: dict[Atom, np.ndarray] = {}
+        self.directions: dict[Form, tuple[Form, int]] = {}
         self.replaced: dict[tuple[Form, Atom, Number], Number] = {}
 
     def atom(self, op: str, args: tuple[Any, ...], bounds: Range = (-INF, INF), varies: bool = False) -> Form:

@@ -7,6 +7,7 @@ covered every launch. The choices made here decide whether it ends without a fal
 
 from __future__ import annotations
 
+import heapq
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -15,12 +16,12 @@ from typing import Any
 from cake.verify.limits import MAX_STATES
 from cake.verify.proof import forms
 from cake.verify.proof.control import Estimate, hull, widened
-from cake.verify.proof.endings import check_ending
+from cake.verify.proof.endings import check_ending, check_exit
 from cake.verify.proof.execution import Execution
 from cake.verify.proof.forms import INF, Atom, Form, Number
 from cake.verify.proof.formulas import FIXED_REGISTERS, MASK, PC
 from cake.verify.proof.known import Context, Exhausted, Fork, Impossible, Known, Undetermined, rounded
-from cake.verify.proof.order import State, Walker
+from cake.verify.proof.order import State, Trace, Walker
 from cake.verify.proof.script import Variable
 from cake.verify.proof.slicing import FRESH
 
@@ -56,30 +57,67 @@ class Induction:
         self.execution, self.context, self.walkers = execution, context, execution.walkers
         self.states = 0
         self._seen: dict[Any, list[State]] = {}
+        self._numbers: dict[State, int] = {}
+        self._exits: dict[State, list[tuple[Trace, State | None]]] = {}
+        self._waiting: list[tuple[Any, State]] = []
+        self._queued: set[State] = set()
         self._hulls: dict[str, Estimate] = {}
         self._weakened: dict[Any, Known] = {}
 
     def prove(self) -> None:
         """Returns if no path breaks a rule."""
-        waiting: dict[State, None] = {}
-        state = self.execution.start(self.context.known({}, {}))
-        while True:
-            for stopped in settle(self.execution, state):
-                if not self._parked(stopped):
-                    check_ending(self.execution, stopped)
-                    continue
-                with suppress(Impossible):
-                    self._generalize(stopped)
-                    if changed := self._record(stopped):
-                        waiting[changed] = None
-            if not waiting:
-                return
-            state = next(iter(waiting))
-            del waiting[state]
-            state = state.copy()
+        self._explore(self.execution.start(self.context.known({}, {})))
+        while self._waiting:
+            state = heapq.heappop(self._waiting)[1]
+            self._queued.remove(state)
+            if state in self._exits:
+                self._replay(state)
+                continue
+            moving = state.copy()
             places = {walker: self._place(state, walker) for walker in self._parked(state)}
+            slowest = min(places.values())
             for walker, place in places.items():
-                state.registers[walker.index][PC] += place == min(places.values())
+                moving.registers[walker.index][PC] += place == slowest
+            self._exits[state] = self._explore(moving)
+
+    def _explore(self, state: State) -> list[tuple[Trace, State | None]]:
+        exits: list[tuple[Trace, State | None]] = []
+        for stopped in settle(self.execution, state):
+            trace, stopped.trace = stopped.trace, []
+            if not self._parked(stopped):
+                check_ending(self.execution, stopped)
+                exits.append((trace, None))
+                continue
+            with suppress(Impossible):
+                self._generalize(stopped)
+                exits.append((trace, self._record(stopped)))
+        return exits
+
+    def _replay(self, state: State) -> None:
+        """A state that has come to know less takes the same paths as before, so only its rows need computing."""
+        for trace, target in self._exits[state]:
+            moving = state.without_registers()
+            self.execution.order.extend(moving.rows)
+            moving.replay(trace)
+            self.execution.control.budget -= len(trace)
+            if target:
+                self._merge(target, moving)
+            else:
+                check_exit(self.execution, moving)
+        if self.execution.control.budget < 0:
+            raise Exhausted("steps")
+
+    def _merge(self, stored: State, state: State) -> None:
+        written = self.execution.memory.common(stored.written, state.written)
+        if self.execution.order.merge(stored, state) or written is not stored.written:
+            stored.written = written
+            self._schedule(stored)
+
+    def _schedule(self, state: State) -> None:
+        if state not in self._queued:
+            self._queued.add(state)
+            # New states first, so that one replay carries many changes.
+            heapq.heappush(self._waiting, ((state in self._exits, self._numbers[state]), state))
 
     def _parked(self, state: State) -> list[Walker]:
         return [
@@ -92,10 +130,10 @@ class Induction:
         registers = state.registers[walker.index]
         return [forms.constant_of(registers[loop.tick]) for loop in walker.script.steps[registers[PC]].loops]
 
-    def _record(self, state: State) -> State | None:
-        """The stored state that has to be explored, again or for the first time."""
+    def _record(self, state: State) -> State:
+        """The stored state that stands for this one."""
         key = (
-            tuple(tuple(registers) for registers in state.registers),
+            tuple(map(tuple, state.registers)),
             tuple(state.barriers),
             frozenset(state.meetings.items()),
             frozenset(state.cells.items()),
@@ -103,11 +141,11 @@ class Induction:
         alike = self._seen.setdefault(key, [])
         for other in alike:
             if other.known is state.known or state.known.implies(other.known):
-                written = self.execution.memory.common(other.written, state.written)
-                changed = self.execution.order.merge(other, state) or written is not other.written
-                other.written = written
-                return other if changed else None
+                self._merge(other, state)
+                return other
         alike.append(state)
+        self._numbers[state] = self.states
+        self._schedule(state)
         self.states += 1
         if self.states > MAX_STATES:
             raise Exhausted("states")
@@ -157,11 +195,9 @@ class Induction:
                 continue
             lead = registers[around[depth - 1].tick] - parent if 0 < depth <= len(around) else -1
             for loop in walker.script.loops if isinstance(lead, int) and lead <= 0 else ():
-                if loop.depth == depth and (
-                    loop.first > pc + 3 if lead == 0 or depth == 0 else loop.first > pc or loop.parent in around
-                ):
-                    if lead < 0 or loop.parent is around[depth - 1]:
-                        return True
+                later = loop.first > pc + 3 or (lead != 0 and loop.parent in around)
+                if loop.depth == depth and later and (lead != 0 or loop.parent is around[depth - 1]):
+                    return True
         return False
 
     def _renumber(self, state: State, count: Atom, pinned: set[Atom]) -> None:

@@ -82,8 +82,10 @@ def outline(atom: Atom) -> Any:
 
 def direction_of(form: Form) -> tuple[Form, int]:
     """The primitive form and the integer of which `form`, less its constant, is the product."""
-    scale = math.gcd(*(factor for _, factor in form.terms)) * (1 if form.terms[0][1] > 0 else -1)
-    return form.algebra.form(tuple((atom, factor // scale) for atom, factor in form.terms), 0), scale
+    if form not in form.algebra.directions:
+        scale = math.gcd(*(factor for _, factor in form.terms)) * (1 if form.terms[0][1] > 0 else -1)
+        form.algebra.directions[form] = form.algebra.form(tuple((atom, n // scale) for atom, n in form.terms), 0), scale
+    return form.algebra.directions[form]
 
 
 def cut_of(number: Form) -> tuple[Form, int, bool]:
@@ -101,6 +103,9 @@ class Known:
         self._solved: dict[Form, Range | None] = {}
         self._assumed: dict[Form, Known | None] = {}
         self._values: dict[Form, int] = {}
+        self.answers: dict[Number, tuple[int, Known]] = {}
+        """Conditions that were decided, and what is known afterwards."""
+        self._replaced: dict[tuple[Atom, Number], Known] = {}
         self._supposed: dict[Number, Known] = {}
         self.varying = frozenset(item for item in ranges.items() if item[0].varies)
 
@@ -300,6 +305,11 @@ class Known:
         """The same facts, with `new` in place of `old`."""
         if old not in self.atoms:
             return self
+        if (old, new) not in self._replaced:
+            self._replaced[old, new] = self._substituted(old, new)
+        return self._replaced[old, new]
+
+    def _substituted(self, old: Atom, new: Number) -> Known:
         ranges: dict[Form, Range] = {}
         for form, ends in self.ranges.items():
             if isinstance(moved := forms.replace(form, old, new), Form):

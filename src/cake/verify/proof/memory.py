@@ -40,6 +40,7 @@ class Site:
 
     def __post_init__(self) -> None:
         self.effect, self.walker, self.events = self.access.effect, self.party.walker, sum(self.bits)
+        self.is_async = self.effect.proxy == "async"
         self.start, self.stop = self.footprint.start + self.shift, self.footprint.stop + self.shift
 
     @property
@@ -107,6 +108,8 @@ class Memory:
         self.unwritten_reads: list[Violation] = []
         self.trusted_writes = False
         """A write that may not happen was taken to initialize memory."""
+        self.touching = [0] * kernel.cluster
+        """For each block, the events on its memory."""
         self.lasting = 0
         """The events that a wait for reads does not end."""
         self._by_warp: dict[tuple[int, int], int] = {}
@@ -163,6 +166,7 @@ class Memory:
             [0] * len(bits),
             [0] * len(bits),
         )
+        self.touching[rank] |= site.events
         self._collective |= site.events * access.collective
         if effect.mode != "read":
             self.lasting |= site.events
@@ -189,16 +193,17 @@ class Memory:
         key = (a.footprint, b.footprint, b.shift - a.shift, a.walker is b.walker)
         if key not in self._overlaps:
             self._overlaps[key] = _overlaps(*key)
+        a_crosses, b_crosses = a.is_async > b.is_async, b.is_async > a.is_async
         for warp_a, warp_b, across, same in self._overlaps[key]:
-            at_a, at_b = (
-                [warp for warp, _ in site.party.lanes].index(warp) for site, warp in ((a, warp_a), (b, warp_b))
-            )
-            for later, at, earlier, bit in ((a, at_a, b, b.bits[at_b]), (b, at_b, a, a.bits[at_a])):
-                crosses = later.effect.proxy == "async" and earlier.effect.proxy == "generic"
-                if across:
-                    later.others[at] |= bit << crosses
-                if same and (crosses or earlier.effect.until):
-                    later.own[at] |= bit << crosses
+            at_a, at_b = a.party.places[warp_a], b.party.places[warp_b]
+            of_a, of_b = a.bits[at_a] << b_crosses, b.bits[at_b] << a_crosses
+            if across:
+                a.others[at_a] |= of_b
+                b.others[at_b] |= of_a
+            if same and (a_crosses or b.effect.until):
+                a.own[at_a] |= of_b
+            if same and (b_crosses or a.effect.until):
+                b.own[at_b] |= of_a
 
     def batch(self, sites: tuple[Site, ...]) -> Batch:
         if sites not in self._batches:

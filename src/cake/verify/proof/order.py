@@ -9,6 +9,7 @@ accesses go into the second, which only a sync or a signal from all those lanes 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +21,7 @@ from cake.verify.proof.formulas import PC
 from cake.verify.proof.known import Known
 from cake.verify.proof.script import Script
 
+Trace = list[tuple[Callable[..., None], tuple[Any, ...]]]
 LANES = (1 << 32) - 1
 
 
@@ -86,7 +88,7 @@ class Walker:
 class State:
     """One point of one path. `rows`, `queues` and `written` merge between paths; the rest tells paths apart."""
 
-    __slots__ = ("barriers", "cells", "known", "meetings", "queues", "registers", "rows", "written")
+    __slots__ = ("barriers", "cells", "known", "meetings", "queues", "registers", "rows", "trace", "written")
     registers: list[list[Any]]
     barriers: list[tuple[int, int, int] | None]
     """Parity, arrivals and bytes still expected; None before initialization."""
@@ -99,6 +101,8 @@ class State:
     queues: dict[tuple[int, str, int], tuple[int, ...]]
     """By walker, queue and mask: the events of the open group, and of each older one."""
     written: Any
+    trace: Trace
+    """What has been done to the rows since the last head of a loop."""
 
     def copy(self) -> State:
         other = State()
@@ -108,8 +112,39 @@ class State:
             list(self.rows),
         )
         other.meetings, other.cells, other.queues = dict(self.meetings), dict(self.cells), dict(self.queues)
-        other.known, other.written = self.known, self.written
+        other.known, other.written, other.trace = self.known, self.written, list(self.trace)
         return other
+
+    def without_registers(self) -> State:
+        other = State()
+        other.barriers, other.rows, other.meetings, other.queues = (
+            list(self.barriers),
+            list(self.rows),
+            dict(self.meetings),
+            dict(self.queues),
+        )
+        other.cells, other.written = {}, self.written
+        return other
+
+    def act(self, action: Callable[..., None], *args: Any) -> None:
+        action(self, *args)
+        self.trace.append((action, args))
+
+    def replay(self, trace: Trace) -> None:
+        for action, args in trace:
+            action(self, *args)
+
+    def sync_warps(self, party: Party) -> None:
+        rows = self.rows
+        for own in party.within:
+            merged = -1
+            for row in own:
+                merged &= rows[row]
+            for row in own:
+                rows[row] = merged
+
+    def learn(self, party: Party, events: int) -> None:
+        party.acquire(self.rows, ~events)
 
     def happen(self, events: int) -> None:
         self.rows = [row | events for row in self.rows]
@@ -121,6 +156,7 @@ class Party:
     def __init__(self, walker: Walker, mask: int) -> None:
         self.walker, self.mask, self.lanes = walker, mask, walker.lanes(mask)
         self.threads = mask.bit_count()
+        self.places = {warp: at for at, (warp, _) in enumerate(self.lanes)}
         self.refresh()
 
     def refresh(self) -> None:
@@ -155,14 +191,6 @@ class Party:
     def acquire(self, rows: list[int], source: int) -> None:
         for row in self.learners:
             rows[row] &= source
-
-    def sync_warps(self, rows: list[int]) -> None:
-        for own in self.within:
-            merged = -1
-            for row in own:
-                merged &= rows[row]
-            for row in own:
-                rows[row] = merged
 
 
 class Order:
@@ -210,6 +238,14 @@ class Order:
             party = walker.parties[mask] = Party(walker, mask)
             self.extend(state.rows)
         return party
+
+    def replay_perhaps(self, state: State, trace: Trace, repeats: bool) -> None:
+        while True:
+            before = state.without_registers()
+            state.replay(trace)
+            self.merge(state, before)
+            if not repeats or (state.rows, state.queues) == (before.rows, before.queues):
+                return
 
     def merge(self, into: State, other: State) -> bool:
         """Make `into` know only what both know. Returns whether that changed it."""

@@ -236,6 +236,10 @@ class Script:
                 lambda *args: self.launch.pure(function, value.dtype, *args), *map(self._formula, operands)
             )
         self._note_constants(expr)
+        if formula and instruction.defines and any(isinstance(effect, fx.Distinct) for effect in instruction.effects):
+            self._values[name] = read_slot(slot := self._slot(formula(self._generic)))
+            self._add("distinguish", instruction, name, formula, slot=slot)
+            return
         if instruction.defines:
             if formula and not self.slice.is_variable(name) and self.variables.keys().isdisjoint(formula.reads):
                 self._values[name] = formula

@@ -1,6 +1,7 @@
 """Places that an atomic counter in shared memory gives out. Threads that write within their own places do not race.
 
-An instruction draws tickets if it updates one shared integer with `op` "add", by its `source`, and has a result.
+An instruction draws tickets if it updates one shared integer with `op` "add", by its `source`, and has a result. A
+value that is declared `Distinct` is a ticket too.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from cake.verify.proof.known import Known
 from cake.verify.proof.script import SCALAR_STEPS, Step
 from cake.verify.rules import Subject
 
-_ORDERLESS = (SCALAR_STEPS | {"touch", "draw", "reach"}) - {"park"}
+_ORDERLESS = (SCALAR_STEPS | {"touch", "draw", "distinguish", "reach"}) - {"park"}
 
 
 def counters(subject: Subject) -> dict[str, float]:
@@ -50,9 +51,9 @@ def counters(subject: Subject) -> dict[str, float]:
     return found
 
 
-def ticket(serial: Number, least: float, pc: int, buffer: Buffer, amount: Number, cell: list[Number]) -> Form:
+def ticket(serial: Number, limits: forms.Range, pc: int, issuer: str, amount: Number, cell: list[Number]) -> Form:
     assert isinstance(serial, Form)
-    return serial.algebra.atom("pure", ("ticket", buffer.name, pc, serial, amount, *cell), (least, INF))
+    return serial.algebra.atom("pure", ("ticket", issuer, pc, serial, amount, *cell), limits)
 
 
 def claim(known: Known, steps: list[Step], pc: int, row: Number, col: Number) -> tuple[Any, ...] | None:

@@ -63,7 +63,7 @@ class Witnesses:
         if isinstance(expr, Apply):
             last = expr.args[-1]
             if isinstance(last, Const) and last.dtype.is_integer:
-                unit *= max(int(last.value), 1) if expr.op == "floordiv" else 1
+                unit = int(last.value) if expr.op == "floordiv" and 0 < last.value <= 1024 else unit
                 if expr.op in ("lt", "le", "gt", "ge", "eq", "ne") and any(
                     isinstance(leaf, Value) for leaf in leaves(expr)
                 ):
