@@ -5,6 +5,7 @@ A branch that threads may take differently is run as far as it *may* be, and wha
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -294,38 +295,57 @@ class Control:
             if (known := state.known.at_least_zero(loop.stride(registers) - 1)) is None:
                 raise Unanalyzable("a loop's step is not positive", loop.source.where)
             state.known = known
-            tick += self._origin(state, walker, loop)
+            count, zero = self._origin(state, walker, loop)
+            tick, registers[loop.ordinal] = tick + zero, max(count.args[2] + 1, registers[loop.ordinal])
         registers[loop.tick], registers[loop.saved] = tick, (registers[MASK], 0, None)
 
-    def _origin(self, state: State, walker: Walker, loop: Loop) -> Number:
-        """A form that is 0 now, over the count that other roles use for this loop if there is one."""
+    def _origin(self, state: State, walker: Walker, loop: Loop) -> tuple[Atom, Number]:
+        """The count for a loop, which is the one that other roles use if they can be found; and a form over it that is 0 now."""
         own, known = state.registers[walker.index], state.known
-        parent = own[loop.parent.tick] if loop.parent else 0
-        for serial in range(len(own) * len(self.walkers)):
-            count = walker.thread.algebra.atom("count", (loop.depth, parent, serial), (0, INF))
-            atom = count.terms[0][0]
-            shared = any(
-                registers is not own and other.tick_of(registers, atom)
+        family, ordinal = (loop.depth, own[loop.parent.tick] if loop.parent else 0), own[loop.ordinal]
+        counts = sorted(
+            (atom for atom in known.atoms if atom.op == "count" and atom.args[:2] == family),
+            key=lambda atom: atom.args[2],
+        )
+        trips = forms.terms_of(loop.trips(own))
+        holders = {
+            count: [
+                forms.terms_of(each.trips(registers))
                 for other, registers in zip(self.walkers, state.registers, strict=True)
-            )
-            zeros = [
-                form * form.factor(atom) - int(low) * form.factor(atom)
-                for form, (low, high) in _pinned(known, atom)
-                if low == high
+                for each in other.script.steps[registers[PC]].loops
+                if other is not walker and registers[each.tick].factor(count)
             ]
-            zeros.sort(key=lambda zero: (len(forms.terms_of(zero)) > 1) != loop.continues)
-            if zeros and (shared or not loop.continues):
-                return zeros[0]
-            if not shared and not any(
-                type(value) is Form and atom in value.atoms
-                for registers in (*state.registers, state.cells.values())
-                for value in registers
-            ):
-                break
-        known = known.forgetting(lambda form: atom in form.atoms)
-        known.context.note_question(count - 1)
-        state.known = known.context.known({**known.ranges, count: (0, 0)}, known.residues)
-        return count
+            for count in counts
+        }
+        for count in sorted(counts, key=lambda atom: trips not in holders[atom]):
+            low, high = known.ranges.get(count.form, (0, INF))
+            if count.args[2] >= ordinal and low == high:
+                return count, count.form - int(low)
+        # One role may cut into several loops a range that another runs in one.
+        for count in reversed(counts):
+            for form, (low, high) in _equations(known, count):
+                zero = (form - int(low)) * form.factor(count) if low == high else None
+                if (
+                    zero is not None
+                    and any(theirs != forms.terms_of(count.form - zero) for theirs in holders[count])
+                    and len(form.terms) > 1
+                ):
+                    return count, zero
+        held = {
+            atom
+            for values in (*state.registers, state.cells.values())
+            for value in values
+            if type(value) is Form
+            for atom in value.atoms
+        }
+        options = (
+            walker.thread.algebra.atom("count", (*family, serial), (0, INF)) for serial in itertools.count(ordinal)
+        )
+        fresh = next(option for option in options if option.atom not in held)
+        known = known.forgetting(lambda form: fresh.atom in form.atoms)
+        known.context.note_question(fresh - 1)
+        state.known = known.context.known({**known.ranges, fresh: (0, 0)}, known.residues)
+        return fresh.terms[0][0], fresh
 
     def _align(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
         """Split on the residues that earlier attempts turned out to need, while the count is still known."""
@@ -425,7 +445,7 @@ class Control:
         return loop.end
 
 
-def _pinned(known: Known, count: Atom) -> Iterator[tuple[Form, forms.Range]]:
+def _equations(known: Known, count: Atom) -> Iterator[tuple[Form, forms.Range]]:
     for form in known.ranges:
         if abs(form.factor(count)) == 1 and not any(count in atom.inner for atom, _ in form.terms if atom is not count):
             yield form, known.range(form)

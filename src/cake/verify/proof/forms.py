@@ -38,6 +38,8 @@ class Atom:
     def __repr__(self) -> str:
         if self.op in ("symbol", "unknown"):
             return str(self.args[0])
+        if self.op == "pure" and " " in self.args[0]:
+            return f"{self.args[0].split()[1]}[{', '.join(map(str, self.args[2:-2]))}]"
         return "thread" if self.op == "thread" else f"{self.op}({', '.join(map(str, self.args))})"
 
 

@@ -21,7 +21,7 @@ from cake.verify.proof.execution import Execution
 from cake.verify.proof.forms import INF, Atom, Form, Number
 from cake.verify.proof.formulas import FIXED_REGISTERS, MASK, PC
 from cake.verify.proof.known import Context, Exhausted, Fork, Impossible, Known, Undetermined, rounded
-from cake.verify.proof.order import State, Trace, Walker
+from cake.verify.proof.order import State, Trace, Violation, Walker
 from cake.verify.proof.script import Variable
 from cake.verify.proof.slicing import FRESH
 
@@ -48,6 +48,9 @@ def settle(execution: Execution, state: State) -> Iterator[State]:
                 execution.control.budget -= 20
         except Impossible:
             pass
+        except Violation as violation:
+            violation.given = state.known
+            raise
         else:
             yield state
 
@@ -61,6 +64,7 @@ class Induction:
         self._exits: dict[State, list[tuple[Trace, State | None]]] = {}
         self._waiting: list[tuple[Any, State]] = []
         self._queued: set[State] = set()
+        self._ages: dict[Number, int] = {}
         self._hulls: dict[str, Estimate] = {}
         self._weakened: dict[Any, Known] = {}
 
@@ -126,9 +130,11 @@ class Induction:
             if walker.script.steps[registers[PC]].kind == "park"
         ]
 
-    def _place(self, state: State, walker: Walker) -> list[int]:
+    def _place(self, state: State, walker: Walker) -> list[tuple[int, int]]:
+        """For each loop that a walker is in, which of its parent's loops that is, and the trip."""
         registers = state.registers[walker.index]
-        return [forms.constant_of(registers[loop.tick]) for loop in walker.script.steps[registers[PC]].loops]
+        ticks = (registers[loop.tick] for loop in walker.script.steps[registers[PC]].loops)
+        return [(max(atom.args[2] for atom, _ in tick.terms if _is_loop_count(atom)), tick.constant) for tick in ticks]
 
     def _record(self, state: State) -> State:
         """The stored state that stands for this one."""
@@ -159,10 +165,12 @@ class Induction:
                 new[slot] = old[slot]
         self._generalize_variables(state)
         pinned: set[Atom] = set()
-        for depth in range(max(len(self._place(state, walker)) for walker in self.walkers)):
+        for depth in range(
+            max(len(walker.script.steps[state.registers[walker.index][PC]].loops) for walker in self.walkers)
+        ):
             for count in self._counts(state, depth):
                 self._renumber(state, count, pinned)
-        state.cells = {cell: value for cell, value in state.cells.items() if not _is_stale(value)}
+        state.cells = {cell: value for cell, value in state.cells.items() if not self._is_stale(value)}
         live = {atom for form in _forms(state) for atom in form.atoms if atom.op in ("count", "unknown")}
         pinned.update(
             atom
@@ -187,17 +195,22 @@ class Induction:
 
     def _awaited(self, state: State, count: Atom) -> bool:
         """Whether a walker may yet enter a loop with this count."""
-        depth, parent = count.args[:2]
+        depth, parent, serial = count.args
         for walker, registers in zip(self.walkers, state.registers, strict=True):
-            pc = registers[PC]
-            around = walker.script.steps[pc].loops
-            if walker.tick_of(registers, count):
-                continue
-            lead = registers[around[depth - 1].tick] - parent if 0 < depth <= len(around) else -1
-            for loop in walker.script.loops if isinstance(lead, int) and lead <= 0 else ():
-                later = loop.first > pc + 3 or (lead != 0 and loop.parent in around)
-                if loop.depth == depth and later and (lead != 0 or loop.parent is around[depth - 1]):
+            pc, script = registers[PC], walker.script
+            around = script.steps[pc].loops
+            outer = around[depth - 1] if 0 < depth <= len(around) else None
+            lead = registers[outer.tick] - parent if outer else -1
+            if depth == 0 or (outer and lead == 0 and pc > outer.first):
+                ordinal = registers[outer.inner_ordinal if outer else script.ordinal]
+                if ordinal is not None and ordinal <= serial:
                     return True
+            elif (
+                isinstance(lead, int)
+                and lead <= 0
+                and any(loop.depth == depth and (loop.first > pc or loop.parent in around) for loop in script.loops)
+            ):
+                return True
         return False
 
     def _renumber(self, state: State, count: Atom, pinned: set[Atom]) -> None:
@@ -216,7 +229,24 @@ class Induction:
                 state, count, {walker: tick for walker, tick in ticks.items() if tick - slowest > _FURTHEST_AHEAD // 2}
             )
         if slowest > 0:
-            _replace(state, count, count.form - slowest)
+            self._replace(state, count, count.form - slowest)
+
+    def _replace(self, state: State, old: Atom, new: Number) -> None:
+        changes = {form: forms.replace(form, old, new) for form in _forms(state) if old in form.atoms}
+        for form in changes:
+            self._ages.setdefault(form, 0)
+        for form, changed in changes.items():
+            self._ages.setdefault(changed, self._ages[form] + 1)
+        for registers in state.registers:
+            for slot, value in enumerate(registers):
+                if type(value) is Form:
+                    registers[slot] = changes.get(value, value)
+        state.cells = {cell: changes.get(value, value) for cell, value in state.cells.items()}
+        state.known = state.known.replaced(old, new)
+
+    def _is_stale(self, value: Number) -> bool:
+        """Whether a value was computed so many trips ago that it would go on changing with every renumbering."""
+        return self._ages.get(value, 0) > _FURTHEST_AHEAD
 
     def _detach(self, state: State, count: Atom, ticks: dict[Walker, int]) -> None:
         used = {atom for form in _forms(state) for atom in form.atoms}
@@ -277,7 +307,7 @@ class Induction:
             return by_thread + self.execution.control.unknown(state, walker, f"~{variable.name}", (low, high), True)
         if forms.varies(rest) or not (
             variable.counts
-            or _is_stale(rest)
+            or self._is_stale(rest)
             or (variable.recurrence != FRESH and (isinstance(rest, Form) or abs(rest) > _LARGEST_CURSOR))
         ):
             return value
@@ -288,7 +318,7 @@ class Induction:
             and _is_counter(counter := rest.terms[0][0])
         ):
             if counter not in named and abs(rest.constant) > 0:
-                _replace(state, counter, counter.form - rest.constant)
+                self._replace(state, counter, counter.form - rest.constant)
                 value -= rest.constant
             elif abs(rest.constant) > 1 << 20:
                 raise Exhausted("states")
@@ -335,14 +365,6 @@ def _forms(state: State) -> set[Form]:
     return {value for values in (*state.registers, state.cells.values()) for value in values if type(value) is Form}
 
 
-def _replace(state: State, old: Atom, new: Number) -> None:
-    changes = {form: forms.replace(form, old, new) for form in _forms(state) if old in form.atoms}
-    for registers in state.registers:
-        registers[:] = [changes.get(value, value) if type(value) is Form else value for value in registers]
-    state.cells = {cell: changes.get(value, value) for cell, value in state.cells.items()}
-    state.known = state.known.replaced(old, new)
-
-
 def _unused(make: Callable[[int], Form], used: set[Atom]) -> Form:
     return next(form for serial in range(len(used) + 1) if (form := make(serial)).atom not in used)
 
@@ -357,19 +379,3 @@ def _is_counter(atom: Atom) -> bool:
 
 def _constants(count: Atom) -> set[Atom]:
     return {atom for atom in count.inner if atom.op not in ("count", "unknown")}
-
-
-def _is_stale(value: Number) -> bool:
-    """Whether a value was computed so many trips ago that it would go on changing with every renumbering."""
-    if isinstance(value, int) or not value.counted:
-        return False
-    parts = [value, *(arg for atom in value.atoms for arg in atom.args if type(arg) is Form)]
-    for part in parts:
-        for atom, factor in part.terms:
-            if atom.op == "count" and part.constant // factor < -_FURTHEST_AHEAD:
-                return True
-            if atom.op == "mul" and any(
-                part.factor(other.terms[0][0]) // factor < -_FURTHEST_AHEAD for other in atom.args if not other.counted
-            ):
-                return True
-    return False

@@ -122,10 +122,10 @@ class Known:
             for form, (low, high) in self.ranges.items():
                 given += [form - int(low)] if low > -INF else []
                 given += [int(high) - form] if high < INF else []
-            self._solved[direction], work = solve(direction, given, self.residues, self.context.thorough)
-            self.context.solved += work
             if self.context.solved > MAX_SOLVER_WORK:
                 raise Exhausted("arithmetic")
+            self._solved[direction], work = solve(direction, given, self.residues, self.context.thorough)
+            self.context.solved += work
         return self._solved[direction]
 
     def range(self, number: Number) -> Range:

@@ -30,6 +30,7 @@ class Violation(Exception):
 
     def __init__(self, diagnostic: Diagnostic, certain: bool = True) -> None:
         self.diagnostic, self.certain = diagnostic, certain
+        self.given: Known | None = None
 
 
 class Unanalyzable(Exception):

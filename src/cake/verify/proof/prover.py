@@ -157,8 +157,9 @@ class Prover:
             if outcome.error:
                 shape, error = witnesses.smallest(shape, outcome.error)
                 self.finding.verdict, self.finding.shapes = "error", []
+                data = {"data": str(error.given)} if error.given and error.given.ranges else {}
                 self.finding.diagnostics.append(
-                    replace(error.diagnostic, details={**error.diagnostic.details, "shape": shape})
+                    replace(error.diagnostic, details={**error.diagnostic.details, "shape": shape, **data})
                 )
                 return True
             self.finding.shapes += [shape] * outcome.finished

@@ -72,8 +72,9 @@ class Loop(Region):
     depth: int | None = None
     """Among the inductive loops, if it is one."""
     parent: Loop | None = None
-    continues: bool = False
-    """Another inductive loop may have run before it at this depth."""
+    ordinal: int = 0
+    """The register that counts the inductive loops entered so far in this trip of the parent."""
+    inner_ordinal: int = 0
     ratio: int = 1
     skew: Formula = field(init=False)
     trips: Formula = field(init=False)
@@ -145,7 +146,7 @@ class Script:
         self._values: dict[str, Formula] = {}
         self._by_name: dict[str, Variable] = {}
         self._regions: list[Region] = []
-        self._absent = Formula((), lambda _: -1)
+        self._absent, self._zero = Formula((), lambda _: -1), Formula((), lambda _: 0)
         role, algebra = sliced.role, launch.algebra
         thread = algebra.atom("thread", (), (0, 32 * role.warps - 1), True)
         self._generic: Registers = [
@@ -157,6 +158,8 @@ class Script:
             0,
         ]
         """Stand-ins for the registers, by which loops are sorted into kinds. No walker has their mask."""
+        self.ordinal = self._slot()
+        self._add("set", role, None, self._zero, slot=self.ordinal)  # type: ignore[arg-type]
         self._body(sliced.body)
         self.steps.append(Step("exit", role))  # type: ignore[arg-type]
         self.size = len(self._generic)
@@ -411,14 +414,13 @@ class Script:
                 self._depth(),
                 next((each for each in reversed(outer) if each.depth is not None), None),
             )
-            loop.continues = bool(outer and outer[-1].depth is None) or any(
-                each.depth == loop.depth and each.parent is loop.parent for each in self.loops
-            )
+            loop.ordinal, loop.inner_ordinal = loop.parent.inner_ordinal if loop.parent else self.ordinal, self._slot()
             self.loops.append(loop)
         self._generic[loop.tick] = self.launch.algebra.atom(
             "symbol", (f"tick{len(self._regions)}",), (0, max(most - 1, 0) // 1 if most < INF else INF)
         )
-        self._add("enter", statement, loop, loop.skew, loop.stride, loop.trips, slot=loop.tick)
+        counted = [read_slot(loop.ordinal)] if loop.depth is not None else []
+        self._add("enter", statement, loop, loop.skew, loop.stride, loop.trips, *counted, slot=loop.tick)
         self._regions.append(loop)
         for expr in (statement.start, statement.stop) if isinstance(statement, For) else ():
             self._note_constants(expr)
@@ -426,6 +428,8 @@ class Script:
         self._add("park", statement, loop)
         self._add("test", statement, loop, loop.test, loop.skew, loop.trips, tick)
         loop.first = len(self.steps)
+        if loop.depth is not None:
+            self._add("set", statement, None, self._zero, slot=loop.inner_ordinal)
         self._body(statement.body)
         loop.last = len(self.steps)
         self._add("next", statement, loop, tick)

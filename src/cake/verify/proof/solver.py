@@ -6,7 +6,7 @@ It may answer with too wide a range, and never with too narrow a one.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from cake.verify.proof.forms import INF, Atom, Form, Number, Range, bounds, terms_of
 
@@ -68,11 +68,13 @@ class _Problem:
                 else:
                     self.splits.append([list(map(_row, case)) for case in cases])
 
+    def spend(self, rows: int) -> None:
+        self.work += rows
+
     def search(self, rows: list[Row], splits: list[list[list[Row]]]) -> Range | None:
-        self.work += len(rows) * (len(rows) + 20) // 10
         if not splits:
-            return _project(rows, self.equations)
-        if len(splits) > 1 and _project(rows, self.equations) is None:
+            return _project(rows, self.equations, self.spend)
+        if len(splits) > 1 and _project(rows, self.equations, self.spend) is None:
             return None
         found = [ends for case in splits[0] if (ends := self.search(rows + case, splits[1:]))]
         return (min(low for low, _ in found), max(high for _, high in found)) if found else None
@@ -164,7 +166,7 @@ def _without(key: int, row: Row, pivot: Row) -> Row:
     return {each: factor for each, factor in total.items() if factor or each == _ONE}
 
 
-def _project(rows: list[Row], equations: list[Row]) -> Range | None:
+def _project(rows: list[Row], equations: list[Row], spend: Callable[[int], None]) -> Range | None:
     equations = list(equations)
     while True:
         while equations:
@@ -179,6 +181,7 @@ def _project(rows: list[Row], equations: list[Row]) -> Range | None:
             key = min(keys, key=lambda each: abs(equation[each]))
             rows = [_without(key, _tighten(row), equation) if key in row else row for row in rows]
             equations = [_without(key, row, equation) if key in row else row for row in equations]
+        spend(len(rows))
         tightest: dict[frozenset[tuple[int, int]], Row] = {}
         for row in map(_tighten, rows):
             shape = frozenset(item for item in row.items() if item[0] != _ONE)

@@ -14,7 +14,7 @@ from cake.verify.limits import MAX_WITNESS_STEPS
 from cake.verify.proof.endings import check_ending
 from cake.verify.proof.execution import Execution
 from cake.verify.proof.induction import settle
-from cake.verify.proof.known import Context, Exhausted
+from cake.verify.proof.known import Context, Exhausted, Known
 from cake.verify.proof.order import Violation
 from cake.verify.proof.preparation import BLOCK, Prepared
 from cake.verify.proof.script import Precision
@@ -32,6 +32,7 @@ class Outcome:
 class Witnesses:
     def __init__(self, prepared: Prepared) -> None:
         self.prepared, self.steps = prepared, 0
+        self._context = Context()
         self._example = {name: value for name, value in prepared.program.example if isinstance(value, int)}
         self._units: dict[str, int] = {}
         """The launch constants that matter, and how much of each makes one more trip or block."""
@@ -49,7 +50,11 @@ class Witnesses:
                     parts = (
                         statement.operands
                         if isinstance(statement, Instruction)
-                        else (getattr(statement, "condition", None), getattr(statement, "start", None))
+                        else (
+                            getattr(statement, "condition", None),
+                            getattr(statement, "start", None),
+                            getattr(statement, "step", None),
+                        )
                     )
                     for expr in parts:
                         if isinstance(expr, Expr):
@@ -149,9 +154,14 @@ class Witnesses:
             launch = self.prepared.launch({**symbols, **dict(zip(BLOCK, block, strict=True))})
             execution = Execution(self.prepared, launch, Precision(thorough=True), MAX_WITNESS_STEPS)
             try:
-                for state in settle(execution, execution.start(Context().known({}, {}))):
-                    check_ending(execution, state)
+                for state in settle(execution, execution.start(self._context.known({}, {}))):
+                    try:
+                        check_ending(execution, state)
+                    except Violation as violation:
+                        violation.given = state.known
+                        raise
             except Violation as violation:
+                violation.certain &= not _rests_on_guesses(violation.given)
                 outcome.error = violation if violation.certain else None
                 outcome.doubts += [violation] * (not violation.certain)
             except Exhausted:
@@ -184,3 +194,8 @@ class Witnesses:
                     shape, error = smaller, found
                     break
         return shape, error
+
+
+def _rests_on_guesses(given: Known | None) -> bool:
+    """Whether a path supposed things of values computed in several walkers, which may in truth be one value."""
+    return len({atom.args[1] for atom in (given.atoms if given else ()) if atom.op == "unknown"}) > 1
