@@ -108,8 +108,12 @@ def read_seed(reference: str, beside: str = "") -> tuple[Candidate, dict[str, st
     if not isinstance(schedule, Schedule):
         raise ValueError("a seed is a schedule's source or a library name, not an IR file")
     home = sys.modules[schedule.function.__module__]
-    entry = next(name for name, item in vars(home).items() if getattr(item, "name", None) == schedule.name)
-    return Candidate(inspect.getsource(home), entry, proposer="seed", note="the seed"), {}
+    entry = next((name for name, item in vars(home).items() if item is schedule), "")
+    # A variant that is made elsewhere has no file of its own to start from.
+    by_name = f"from cake.kernels import catalog\n\nseed = catalog.schedule_named({schedule.name!r})\n"
+    return Candidate(
+        inspect.getsource(home) if entry else by_name, entry or "seed", proposer="seed", note="the seed"
+    ), {}
 
 
 def _neighbours(source: str, folder: Path, found: dict[str, str]) -> dict[str, str]:

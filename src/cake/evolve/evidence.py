@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from cake.evolve.records import Candidate, Finding, Refusal
+from cake.evolve.records import Candidate, Finding, Refusal, Screening
 from cake.evolve.sandbox import trace_candidate
 from cake.evolve.store import SLOW_CODES, Entry, Run
 from cake.evolve.workspace import open_run
@@ -102,7 +102,7 @@ def reduce(group: Group, attempts: int) -> tuple[str, bool]:
 
 def _findings(run: Run, candidate: Candidate, stage: str) -> list[Finding]:
     try:
-        program = trace_candidate(run.setup, candidate).programs[0]
+        program = trace_candidate(run.setup, candidate, Screening())[0]
         if stage == "verify":
             return [
                 Finding.of("verify", found) for found in (*run.setup.harness.check(program), *check(program).errors)

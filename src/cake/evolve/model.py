@@ -201,7 +201,7 @@ class ModelProposer:
         if source:
             parts += [f"## The draft, from candidate {parent.id}" if parent else "## The draft", f"```\n{source}```"]
         task = (
-            f"## Your task\nWrite {kind} that meets the contract and is faster than all so far. Read REFERENCE.md, edit "
+            f"## Your task\nWrite {kind} that meets the contract and beats all so far. Read REFERENCE.md, edit "
             "the draft, check it, and submit it. Without tools, reply with the file in a fenced block."
         )
         return "\n".join([*parts, task])

@@ -10,7 +10,6 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 import ml_dtypes
@@ -18,7 +17,7 @@ import numpy as np
 
 import cake
 import cake._public  # defines every instruction that the IR may use
-from cake.evolve.records import FILE_NAMES, Candidate, Finding, Refusal, Route
+from cake.evolve.records import FILE_NAMES, Candidate, Finding, Refusal, Route, Screening
 from cake.evolve.store import Setup
 from cake.ir.diagnostics import ScheduleError
 from cake.ir.program import Program
@@ -27,16 +26,8 @@ from cake.ir.serialize import from_json
 SECONDS, MEMORY_BYTES, OUTPUT_BYTES = 30, 3 << 30, 64 << 20
 
 
-@dataclass(frozen=True)
-class Traced:
-    programs: list[Program]
-    """At the timed shape, then at each small one."""
-    entry: str
-    choices: dict[str, list[str]]
-
-
-def trace_candidate(setup: Setup, candidate: Candidate, seconds: int = SECONDS) -> Traced:
-    """Raises `Refusal`."""
+def trace_candidate(setup: Setup, candidate: Candidate, known: Screening, seconds: int = SECONDS) -> list[Program]:
+    """At the timed shape, then each small one. `known` gets the entry point and choices, even on a `Refusal`."""
     setup.harness.define_primitives()
     workload, modules = setup.contract.workload, {**setup.modules, **setup.harness.modules}
     request = {
@@ -60,14 +51,16 @@ def trace_candidate(setup: Setup, candidate: Candidate, seconds: int = SECONDS) 
     text = _run_child(json.dumps(request), files, seconds)
     try:
         reply = json.loads(text)
+        choices = {name: [*map(str, values)] for name, values in reply.get("choices", {}).items()}
+        if all(map(str.isidentifier, [reply.get("entry", ""), *choices])):
+            known.entry_point, known.choices = reply["entry"], choices
         if "diagnostics" in reply:
             findings = [Finding.of("trace", found, _route(found)) for found in reply["diagnostics"][:20]]
             raise Refusal(*findings or [Finding("trace", "forged", "the tracer refused it without a reason")])
         programs = [from_json(each) for each in reply["programs"]]
-        choices = {str(name): [str(value) for value in values] for name, values in reply["choices"].items()}
-        if len(programs) != 1 + len(workload.small) or not all(map(str.isidentifier, [reply["entry"], *choices])):
+        if len(programs) != 1 + len(workload.small):
             raise ValueError("the reply does not match the request")
-        return Traced(programs, reply["entry"], choices)
+        return programs
     except ScheduleError as problem:
         raise Refusal(*(Finding.of("trace", found) for found in problem.diagnostics)) from None
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as problem:

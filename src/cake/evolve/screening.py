@@ -40,9 +40,8 @@ def screen(setup: Setup, candidate: Candidate) -> Screening:
 
 def _screen_schedule(setup: Setup, candidate: Candidate, result: Screening) -> None:
     workload = setup.contract.workload
-    traced = trace_candidate(setup, candidate)
-    timed, *small = programs = traced.programs
-    result.programs, result.entry_point, result.choices = [*map(to_json, programs)], traced.entry, traced.choices
+    timed, *small = programs = trace_candidate(setup, candidate, result)
+    result.programs = [*map(to_json, programs)]
     result.family = similarity.family_of(timed)
     for program, shape in zip(programs, (workload.shape, *workload.small_shapes), strict=True):
         bind_contract(workload, program, shape, target_named(workload.target).sm_count)
