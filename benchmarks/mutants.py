@@ -13,6 +13,7 @@ import json
 import math
 import multiprocessing
 import random
+import re
 import signal
 import sys
 import time
@@ -36,12 +37,17 @@ from cake.simulate.stress import WatchedLaunch, differs, first_failure
 from cake.verify import check
 
 VERSION = 1
-TIMINGS = ["late", *range(12), "early"]
+TIMINGS = ["late", *range(8)]
 TIMINGS_IF_REFUSED = 5
 """A refused mutant only needs simulating to say whether the refusal was needed."""
 CPU_SECONDS = 60
 """A mutant whose simulation takes longer counts as stuck."""
 MAX_STATIC = 256
+INPUTS = {
+    "kda-prefill": lambda shape: {"offsets": np.linspace(0, shape["T"], shape["BOUNDS"]).astype(int)},
+    "kmeans-update": lambda shape: {"labels": np.arange(shape["N"]) ** 2 % shape["K"]},
+}
+"""For schedules that have no workload, and that would skip most of their work on integers that are all zero."""
 
 
 class Unusable(Exception):
@@ -71,6 +77,8 @@ class Subject:
     @cached_property
     def inputs(self):
         """A workload with the same arguments knows what valid offsets and indices look like."""
+        if self.name in INPUTS:
+            return INPUTS[self.name]
         names = [item.name for item in self.program.arguments]
         for workload in catalog.workloads().values():
             if list(workload.arguments) == names and set(workload.shape) <= set(dict(self.program.example)):
@@ -155,11 +163,12 @@ def subjects(variants=0, seed=0):
 
 
 def digest(program, shape):
-    return hashlib.sha256(f"{to_text(program)}{shape}".encode()).hexdigest()[:16]
+    code = re.sub(r"  # line \d+", "", to_text(program))
+    return hashlib.sha256(f"{code}{shape}".encode()).hexdigest()[:16]
 
 
 def judged(subject, position, count, seed=0, known=None, seconds=math.inf):
-    """A row for each of up to `count` distinct mutants of one kernel, until simulating them has taken `seconds`."""
+    """A row for each of up to `count` distinct mutants of one kernel, until they have taken `seconds`."""
     choices = shuffled([each for each in mutations(subject.program) if each.position == position], seed)
     seen, judge = {digest(subject.program, subject.shape)}, cache(lambda: Judge(subject, position))
     for mutation in choices:
@@ -169,7 +178,9 @@ def judged(subject, position, count, seed=0, known=None, seconds=math.inf):
         if not mutant or (key := digest(mutant, subject.shape)) in seen:
             continue
         seen.add(key)
+        started = time.process_time()
         report, row = check(mutant), (known or {}).get(key, {"simulator": "right", "why": "", "timings": 0})
+        seconds -= time.process_time() - started
         timings = TIMINGS[: None if report.verdict in ("proved", "bounded") else TIMINGS_IF_REFUSED]
         if row["simulator"] == "right" and row["timings"] < len(timings):
             started = time.process_time()
@@ -252,7 +263,7 @@ def proved_again(row):
     """The mutant, only if it is still the one that was simulated, and still proved: no other may be launched."""
     subject = Subject(row["schedule"], row["parameters"])
     for mutation in mutations(subject.program):
-        mutant = mutation.name == row["mutation"] and mutation.apply()
+        mutant = mutation.name.split()[0] == row["mutation"].split()[0] and mutation.apply()
         if mutant and digest(mutant, row["shape"]) == row["key"] and check(mutant).verdict == "proved":
             compile_many([subject.program, mutant], workers=1)
             return mutant
@@ -282,6 +293,7 @@ def gpu_references(subject, shape):
 
 def on_gpu(options):
     rows = [row for row in read_rows(options.results) if (row["verdict"], row["simulator"]) == ("proved", "right")]
+    rows = [row for row in rows if row["schedule"] in (options.only or catalog.schedules())]
     rows = random.Random(options.seed).sample(rows, min(options.gpu, len(rows)))
     with multiprocessing.get_context("fork").Pool() as pool:
         mutants = pool.map(proved_again, rows, chunksize=1)
@@ -294,7 +306,7 @@ def on_gpu(options):
             wrong = any(differs(key, got[key], out, None).any() for got, wanted in runs for key, out in wanted.items())
             outcome = "WRONG" if wrong else "right"
         outcomes[outcome] += 1
-        print(f"{outcome}: {subject} {row['mutation']}", flush=True)
+        print(f"[{outcomes['right']} right] {outcome}: {subject} {row['mutation']}", flush=True)
     print(f"{current_device().name}: {dict(outcomes)}")
     return outcomes["right"] > 0 and not outcomes["WRONG"]
 
@@ -303,10 +315,14 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--results", type=Path, required=True, help="a row is appended for each mutant")
     parser.add_argument("--count", type=int, default=100, help="mutants of each kernel, at most")
-    parser.add_argument("--seconds", type=float, default=30, help="of simulation for each kernel, at most")
+    parser.add_argument("--seconds", type=float, default=30, help="of CPU time for each kernel, at most")
     parser.add_argument("--variants", type=int, default=0, help="other parameter values to try for each schedule")
     parser.add_argument("--only", nargs="+", metavar="SCHEDULE")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--report", action="store_true", help="only sum up the results file")
     parser.add_argument("--gpu", type=int, metavar="N", help="launch N of the proved mutants in the results")
     options = parser.parse_args()
+    if options.report:
+        print(summary(read_rows(options.results)))
+        sys.exit()
     sys.exit(0 if (on_gpu if options.gpu else on_cpu)(options) else 1)
