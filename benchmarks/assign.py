@@ -52,6 +52,10 @@ def main() -> None:
     bias = norms / -2
     pairs = {
         "norms included": (lambda: kmeans_assign(x, centroids), lambda: euclid_assign_triton(x, centroids, labels)),
+        "norms included, no dispatch": (
+            lambda: assign(x, centroids, labels),
+            lambda: euclid_assign_triton(x, centroids, labels),
+        ),
         "norms given": (
             lambda: assign_biased(x, centroids, bias, labels),
             lambda: euclid_assign_triton(x, centroids, labels, norms),

@@ -10,8 +10,8 @@ from functools import partial
 import torch
 
 from cake.kernels import fused_moe
-from cake.kernels.moe.hopper import sizes
 from cake.kernels.moe.reference import mixture
+from cake.kernels.moe.schedules import sizes
 from cake.kernels.moe.workload import FUSED_MOE
 from cake.runtime.timing import measure
 

@@ -63,7 +63,7 @@ from cake.language.functions import (
 )
 from cake.language.pipeline import pipeline
 from cake.language.products import mma, wgmma, wgmma_wait
-from cake.language.shared import View, shared, store_commit, store_wait
+from cake.language.shared import View, copy_commit, copy_wait, shared, store_commit, store_wait
 from cake.language.signature import OneOf, dims, tune
 from cake.language.softmax import RunningSoftmax
 from cake.language.tensors import InOut, Out, Strided, Tensor, scratch
@@ -116,6 +116,7 @@ __all__ = [
     "cluster",
     "col_index",
     "concatenate",
+    "copy_commit", "copy_wait",
     "cos",
     "dims",
     "e4m3",

@@ -10,7 +10,7 @@ from cake.ir.dtypes import DType
 from cake.ir.program import Program
 from cake.language import tracer
 from cake.language.definition import Definition
-from cake.runtime.device import chosen_device, current_device, device_at
+from cake.runtime.device import chosen_device, current_device, device_at, simulated_target
 from cake.runtime.executable import RECORDING, Executable, Runner, locate, remember
 from cake.runtime.kinds import dtype_of, fingerprint, kind_of
 
@@ -71,10 +71,11 @@ class Schedule(Definition):
     def executable(self, *arguments: Any, **parameters: Any) -> Executable:
         """The checked program for this call. It takes the arguments without the absent optional ones."""
         arrays = self._arrays(arguments)
-        target = self.targets[0]
         _, gpu = locate(arrays)
         if chosen_device() == "cuda":
             target = (current_device() if gpu is None else device_at(gpu)).choose_target(self.targets, self.name)
+        else:
+            target = simulated_target(self.targets, self.name)
         dtypes = {name: self._dtype(name, arrays.get(name)) for name in self.signature.tensors}
         shape = self._dimensions(arrays)
         chosen = self._parameters(parameters)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from cake.kernels import fused_moe
-from cake.kernels.moe import hopper
+from cake.kernels.moe import schedules
 from cake.kernels.moe.workload import FUSED_MOE
 from cake.runtime.compiler import compile_program
 
@@ -22,7 +22,7 @@ def test_it_matches_float64_with_empty_and_overloaded_experts(distribution):
 def test_larger_groups_give_the_same():
     inputs = FUSED_MOE.draw("lopsided", SHAPE, 1)
     out = np.empty_like(inputs["x"])
-    hopper.fused_moe(*inputs.values(), out, group=32, stages=4)
+    schedules.fused_moe(*inputs.values(), out, group=32, stages=4)
     assert error(inputs, out) < 2e-2
 
 
@@ -49,4 +49,4 @@ def test_bad_arguments_are_refused():
 
 
 def test_no_spill_stack_frame_or_serialization():
-    assert compile_program(hopper.fused_moe.trace()).diagnostics == []
+    assert compile_program(schedules.fused_moe.trace()).diagnostics == []

@@ -237,3 +237,24 @@ def two_launches(x: Tensor[f32, N], out: Out[f32, N]) -> None:
 def _two_launches(rng: np.random.Generator) -> list[Any]:
     x = normal(rng, 3000, f32)
     return [x, Expect(4 * x, f32)]
+
+
+@cake.schedule(target=TARGET)
+def async_copies(
+    x: Strided[Tensor[Element, M, N]], out: Out[Element, 64, 128], *, dtype: DType = bf16, swizzle: int = 128
+) -> None:
+    """A box that hangs over three edges of the tensor."""
+    buffer, team = cake.shared(x.dtype, (64, 128), swizzle=swizzle), one_team(4)
+    with team:
+        buffer.copy_async(x, (-2, 16))
+        cake.copy_commit()
+        cake.copy_wait(0)
+        team.sync()
+        out.store(buffer.load((64, 128)), at=(0, 0))
+
+
+@example(async_copies, {"dtype": bf16, "swizzle": 128}, {"dtype": f32, "swizzle": 0}, {"dtype": u8, "swizzle": 64})
+def _async_copies(rng: np.random.Generator, dtype: DType, swizzle: int) -> list[Any]:
+    x, box = _elements(rng, (50, 112), dtype), np.zeros((64, 128))
+    box[2:52, :96] = x[:, 16:]
+    return [x, Expect(box, dtype)]

@@ -1,5 +1,17 @@
 """The vocabulary: one class an instruction, one file a family. Importing a family registers its classes."""
 
-from cake.instructions import debug, global_memory, mma, scalar, shared_memory, sync, tile, tma, warp, wgmma
+from cake.instructions import cp_async, debug, global_memory, mma, scalar, shared_memory, sync, tile, tma, warp, wgmma
 
-__all__ = ["debug", "global_memory", "mma", "scalar", "shared_memory", "sync", "tile", "tma", "warp", "wgmma"]
+__all__ = [
+    "cp_async",
+    "debug",
+    "global_memory",
+    "mma",
+    "scalar",
+    "shared_memory",
+    "sync",
+    "tile",
+    "tma",
+    "warp",
+    "wgmma",
+]

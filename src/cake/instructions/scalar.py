@@ -12,8 +12,9 @@ from cake.instructions.pipes import formula_cost
 from cake.ir.diagnostics import LAYOUT, TYPE, require
 from cake.ir.dtypes import boolean
 from cake.ir.effects import Distinct, Effect, Precondition
-from cake.ir.expr import Expr, Value, leaves
+from cake.ir.expr import Cast, Expr, Value, leaves
 from cake.ir.layout import Layout, broadcasts
+from cake.ir.node import find
 from cake.ir.program import Instruction, check_condition
 
 if TYPE_CHECKING:
@@ -29,6 +30,11 @@ def check_broadcast(formula: Expr, layout: Layout | None) -> None:
                 LAYOUT,
                 f"a tile in {leaf.layout} cannot be used as {layout or 'a scalar'}",
             )
+
+
+def _formula_features(formula: Expr) -> tuple[str, ...]:
+    converted = [dtype for cast in find(formula, Cast) if not cast.bitwise for dtype in (cast.dtype, cast.arg.dtype)]
+    return ("fp8",) * any(dtype.is_float and dtype.bits == 8 for dtype in converted)
 
 
 def _check_assignment(value: Value, formula: Expr) -> None:
@@ -47,6 +53,10 @@ class Let(Instruction):
 
     def check(self) -> None:
         _check_assignment(self.result, self.formula)
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        return _formula_features(self.formula)
 
     def simulate(self, threads: SimulatedThreads) -> None:
         threads.define(self.result, threads.value(self.formula, self.result.layout))
@@ -67,6 +77,10 @@ class Assign(Instruction):
 
     def check(self) -> None:
         _check_assignment(self.target, self.formula)
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        return _formula_features(self.formula)
 
     def simulate(self, threads: SimulatedThreads) -> None:
         threads.update(self.target, threads.value(self.formula, self.target.layout))

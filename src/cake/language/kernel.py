@@ -93,7 +93,7 @@ class KernelTrace:
             (*self._prologue(), *self._cursors, *self._placed(body), *ending),
             self.cluster,
             self.blocks_per_sm,
-            self.dependent,
+            self.dependent and "dependent_launch" in tracer.program().target.features,
             where=self.where,
         )
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from cake.instructions import shared_memory, tma
+from cake.instructions import cp_async, shared_memory, tma
 from cake.instructions.access import SCALAR
 from cake.ir import resources
 from cake.ir.diagnostics import FORM, SCOPE, SHAPE, require
@@ -16,7 +16,7 @@ from cake.ir.program import Instruction
 from cake.language import tracer
 from cake.language.barriers import Barrier
 from cake.language.tensors import Axes, Tensor
-from cake.language.tiles import LayoutLike, as_layout, fragment
+from cake.language.tiles import LayoutLike, as_layout, blocked, fragment
 from cake.language.values import Tile, as_expr, as_value, handle
 
 
@@ -120,6 +120,14 @@ class View:
 
     __iter__ = None
 
+    def copy_async(self, tensor: Tensor, at: Any, *, layout: Layout | None = None, axes: Axes = None) -> None:
+        """Start `cp.async` copies of 16 bytes from the tensor, with zeros for what lies outside it.
+
+        The role's threads share the view out, by `layout` if given. Follow with `cake.copy_commit` and `copy_wait`.
+        """
+        layout = layout or blocked(*self.shape, run=16 // self.dtype.size)
+        tracer.emit(cp_async.CopyAsync, self.ir, tensor.window(at, self.shape, axes), layout)
+
     def tma_load(
         self,
         tensor: Tensor,
@@ -175,6 +183,16 @@ def _check_issuer(each_thread: bool) -> None:
         "every thread here would start this copy",
         "put it under `with cake.leader():`, or pass `each_thread=True`",
     )
+
+
+def copy_commit() -> None:
+    """Close this thread's group of `copy_async` copies."""
+    tracer.emit(cp_async.CopyCommit)
+
+
+def copy_wait(keep: int = 0) -> None:
+    """Wait until at most `keep` of this thread's copy groups are unfinished. Other threads' copies need a sync too."""
+    tracer.emit(cp_async.CopyWait, keep)
 
 
 def store_commit() -> None:

@@ -19,12 +19,12 @@ from typing import Any
 import numpy as np
 
 from cake.ir.dtypes import DType
-from cake.runtime.device import chosen_device, current_device, device_at
+from cake.runtime.device import chosen_device, current_device, device_at, simulated_target
 from cake.runtime.executable import describe_place, refuse_gradient
 from cake.runtime.kinds import OWN, dtype_of, kind_of
 from cake.runtime.memory import DeviceArray, is_dense
 from cake.runtime.replay import replayed
-from cake.targets import TARGETS
+from cake.targets import TARGETS, Target
 
 __all__ = [
     "aligned",
@@ -43,6 +43,7 @@ __all__ = [
     "resident",
     "sm_count",
     "strides",
+    "target",
     "to_numpy",
     "zeros",
 ]
@@ -158,6 +159,14 @@ def sm_count(like: Any) -> int:
     if gpu is not None:
         return device_at(gpu).sm_count
     return current_device().sm_count if chosen_device() == "cuda" else TARGETS["sm_90a"].sm_count
+
+
+def target(like: Any) -> Target:
+    """The chip that would compute on `like`; in the simulator, the one that CAKE_TARGET names, or else Hopper."""
+    if chosen_device() == "sim":
+        return TARGETS[simulated_target([*TARGETS], "cake.kernels")]
+    gpu = kind_of(like).gpu(like)
+    return TARGETS[(current_device() if gpu is None else device_at(gpu)).choose_target([*TARGETS], "cake.kernels")]
 
 
 def _starts_aligned(array: Any) -> bool:

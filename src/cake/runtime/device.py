@@ -133,6 +133,14 @@ def chosen_device() -> Literal["cuda", "sim"]:
     return "sim"
 
 
+def simulated_target(targets: Sequence[str], what: str) -> str:
+    """The one of `targets` that the simulator stands in for: what CAKE_TARGET says, or else the first."""
+    asked = os.environ.get("CAKE_TARGET", "").strip().lower()
+    if asked and target_named(asked).name not in targets:
+        raise ValueError(f"`{what}` is written for {' or '.join(targets)}, but CAKE_TARGET is {asked}")
+    return asked or targets[0]
+
+
 @cache
 def _announce_simulator() -> None:
     logging.getLogger("cake").warning(

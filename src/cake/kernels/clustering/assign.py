@@ -5,13 +5,14 @@ from typing import Any
 
 import cake
 from cake import Out, Strided, Tensor, bf16, f16, f32, i32, tune
+from cake.targets import targets_with
 
 B, N, K, D, PADDED = cake.dims("B N K D P")
 Half = cake.OneOf(bf16, f16)
 EXAMPLE = {"B": 32, "N": 65536, "K": 1024, "D": 128}
 
 
-@cake.schedule(target="sm_90a", name="kmeans-bias", static=[D], example={"B": 32, "K": 1024, "D": 128, "P": 1024})
+@cake.schedule(target=targets_with(), name="kmeans-bias", static=[D], example={"B": 32, "K": 1024, "D": 128, "P": 1024})
 def centroid_bias(centroids: Strided[Tensor[Half, B, K, D]], bias: Out[f32, B, PADDED]) -> None:
     """Minus half of each centroid's squared norm; past the last centroid, minus infinity."""
     batches, k, d = centroids.shape
@@ -20,7 +21,8 @@ def centroid_bias(centroids: Strided[Tensor[Half, B, K, D]], bias: Out[f32, B, P
     groups = cake.cdiv(bias.shape[1], 16)
     block = cake.grid(batches * groups)
     with team:
-        cake.launch_dependents()
+        if "dependent_launch" in cake.target().features:
+            cake.launch_dependents()
         batch, first = block // groups, block % groups * 16
         layout = cake.blocked(16, 64 * min(4, cake.cdiv(d, 64)), run=8, across=8)
         squares = cake.zeros(f32, layout)
@@ -43,6 +45,7 @@ def assign_biased(
     stages: int = 4,
     chains: int = 1,
     blocks: int = 1,
+    take_turns: bool = False,
 ) -> None:
     """Each team of four warps takes 128 points, or 64, and `width` centroids at a time stream past them."""
     (batches, n, d), k = x.shape, centroids.shape[1]
@@ -61,6 +64,7 @@ def assign_biased(
         c_ring.buffer(x.dtype, (width, depth), swizzle=128),
     )
     c_bias = bias_ring.buffer(f32, width)
+    turn = cake.named_barrier("turn", 256, stages=teams) if take_turns and resident and teams > 1 else None
     per_batch = cake.cdiv(n, points * blocks)
     tiles, groups = cake.persistent(batches * per_batch), cake.range(0, k, width)
     chunks = [0] if resident else cake.range(0, d, depth)
@@ -68,22 +72,17 @@ def assign_biased(
     def corner(tile: Any) -> tuple[Any, Any]:
         return tile // per_batch, (tile % per_batch * blocks + rank) * points
 
-    def fetch(ring: Any, view: cake.View, tensor: Tensor, at: Any) -> None:
-        slot = ring.acquire()
-        view[slot].tma_load(tensor, at, done=slot.full)
-        ring.commit(slot)
-
     with loader, cake.leader():
         cake.grid_wait()
         for tile in tiles:
             batch, first = corner(tile)
             if resident:
-                fetch(x_ring, x_tile, x, (batch, first, 0))
+                x_ring.send(x_tile, x, (batch, first, 0), evict="first")
             for base in groups:
-                fetch(bias_ring, c_bias, bias, (batch, base))
+                bias_ring.send(c_bias, bias, (batch, base))
                 for start in chunks:
                     if not resident:
-                        fetch(x_ring, x_tile, x, (batch, first, start))
+                        x_ring.send(x_tile, x, (batch, first, start))
                     slot, share = c_ring.acquire(), width // blocks
                     mine = c_tile[slot].rows(rank * share, share)
                     mine.tma_load(centroids, (batch, base + rank * share, start), done=slot.full, multicast=True)
@@ -91,6 +90,9 @@ def assign_biased(
 
     with search as me:
         layout, rows = cake.fragment(64, width), [64 * (strips * me + strip) for strip in range(strips)]
+        if turn:
+            with cake.when(me == teams - 1):
+                turn[0].arrive()
         for tile in tiles:
             nearest = [cake.RunningArgmax(layout) for _ in rows]
             if resident:
@@ -105,7 +107,11 @@ def assign_biased(
                         scores = biases.load(layout.per_col).broadcast_to(layout)
                         if found is nearest[-1]:
                             bias_ring.release()
+                        if turn:
+                            turn[me].sync()
                         cake.wgmma(scores, operand, c_tile[slot].cols(0, used).T)
+                        if turn:
+                            turn[(me + 1) % teams].arrive()
                         cake.wgmma_wait(0)
                         if found is nearest[-1]:
                             c_ring.release(slot)
@@ -125,6 +131,9 @@ def assign_biased(
             batch, first = corner(tile)
             for row, found in zip(rows, nearest, strict=True):
                 labels.store(found.result()[1], at=(batch, first + row))
+        if turn:
+            with cake.when(me == 0):
+                turn[0].sync()
 
 
 @cake.program(target="sm_90a", name="kmeans-assign", static=[D], example=EXAMPLE)
@@ -138,8 +147,20 @@ def assign(
     stages: int = tune(4, 3, 2),
     chains: int = tune(1, 2),
     blocks: int = tune(1, 2),
+    take_turns: bool = tune(False, True),
 ) -> None:
     """The index of each point's nearest centroid."""
     bias = cake.scratch(f32, (x.shape[0], cake.cdiv(centroids.shape[1], width) * width))
     centroid_bias(centroids, bias)
-    assign_biased(x, centroids, bias, labels, teams=teams, width=width, stages=stages, chains=chains, blocks=blocks)
+    assign_biased(
+        x,
+        centroids,
+        bias,
+        labels,
+        teams=teams,
+        width=width,
+        stages=stages,
+        chains=chains,
+        blocks=blocks,
+        take_turns=take_turns,
+    )

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from cake.kernels.gemm import hopper
+from cake.kernels.gemm import hopper, warp_mma
 from cake.runtime import arrays
+from cake.targets import Target
 
 
 @arrays.replayed
@@ -24,8 +27,16 @@ def matmul(a: Any, b: Any) -> Any:
         return arrays.zeros(a, shape)
     out = arrays.empty(a, (m, n))
     left = arrays.aligned(a if a.ndim == 2 else a.reshape(m, k))
+    plain, transposed = _routes(arrays.target(a), n)
     if not arrays.is_aligned(b) and arrays.is_aligned(b.T):
-        hopper.matmul_nt(left, b.T, out, staged=n % 8 == 0)
+        transposed(left, b.T, out)
     else:
-        hopper.matmul(left, arrays.aligned(b), out, staged=n % 8 == 0)
+        plain(left, arrays.aligned(b), out)
     return out if a.ndim == 2 else out.reshape(shape)
+
+
+def _routes(target: Target, n: int) -> list[Callable[..., None]]:
+    """The schedules for `a @ b` and for `a @ b.T`, with the target's own tensor instructions."""
+    if "wgmma" in target.features:
+        return [partial(schedule, staged=n % 8 == 0) for schedule in (hopper.matmul, hopper.matmul_nt)]
+    return [warp_mma.matmul, warp_mma.matmul_nt]

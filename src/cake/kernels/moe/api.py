@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from cake.kernels.moe import hopper
+from cake.kernels.moe import schedules
+from cake.kernels.moe.quantize import BLOCK
 from cake.runtime import arrays
 
 
@@ -27,8 +28,8 @@ def fused_moe(x: Any, w13: Any, w13_scale: Any, w2: Any, w2_scale: Any, topk_ids
         "topk_weights": topk_weights,
     }
     arrays.check(**given)
-    if w2.ndim != 3 or 0 in w2.shape or w2.shape[1] % hopper.BLOCK or w2.shape[2] % hopper.BLOCK:
-        raise ValueError(f"`w2` must be [E, H, F] with H and F multiples of {hopper.BLOCK}, not {tuple(w2.shape)}")
+    if w2.ndim != 3 or 0 in w2.shape or w2.shape[1] % BLOCK or w2.shape[2] % BLOCK:
+        raise ValueError(f"`w2` must be [E, H, F] with H and F multiples of {BLOCK}, not {tuple(w2.shape)}")
     out = arrays.empty(x, x.shape)
-    hopper.fused_moe(*map(arrays.contiguous, given.values()), out)
+    schedules.fused_moe(*map(arrays.contiguous, given.values()), out)
     return out

@@ -7,26 +7,12 @@ tensor cores' A operand, and they stream through one ring without a pause betwee
 from typing import Any
 
 import cake
-from cake import InOut, Out, Tensor, e4m3, f32, i32, tune
-from cake.kernels.moe.routing import SIZE, TARGET, G, H, Half, R, T, round_sums, route
-
-E, F, F2, HB, FB, F2B = cake.dims("E F F2 HB FB F2B")
-BLOCK, LARGEST = 128, 448.0
+from cake import InOut, Tensor, e4m3, f32, i32
+from cake.kernels.moe.quantize import BLOCK, quantize
+from cake.kernels.moe.routing import F2, F2B, FB, HB, SIZE, E, F, G, H, Half, R, T
 
 
-def sizes(tokens: int, hidden: int, intermediate: int, experts: int, choices: int) -> dict[str, int]:
-    """Every dimension of `fused_moe`: F is the intermediate size, and a B counts blocks of 128."""
-    blocks = {"HB": hidden // BLOCK, "FB": intermediate // BLOCK, "F2B": 2 * intermediate // BLOCK}
-    return {"T": tokens, "H": hidden, "F": intermediate, "F2": 2 * intermediate, "E": experts, "R": choices, **blocks}
-
-
-def quantize(values: cake.Tile, peak: cake.Tile) -> tuple[cake.Tile, cake.Tile]:
-    """Values in e4m3, and the scale that restores them. Dividing last keeps exact ties, which 16-bit inputs often hit."""
-    peak = cake.maximum(peak, 1e-30)
-    return (values * LARGEST / peak).to(e4m3), peak * (1 / LARGEST)
-
-
-@cake.schedule(target=TARGET, static=[H, F, SIZE], dependent=True)
+@cake.schedule(target="sm_90a", static=[H, F, SIZE], dependent=True)
 def experts(
     x: Tensor[Half, T, H],
     w13: Tensor[e4m3, E, F2, H],
@@ -140,37 +126,3 @@ def experts(
                 columns, top = layout.per_col.slot_offsets[:, 1].tolist(), first + cake.row_index(layout).regs[0]
                 for value, (row, col) in zip(down.regs, down.layout.slot_offsets.tolist(), strict=True):
                     sums.atomic("add", value, at=(pairs[columns.index(col)] // choices, top + row))
-
-
-@cake.program(target=TARGET, name="fused-moe", static=[H, F, E], example=sizes(64, 7168, 256, 257, 9))
-def fused_moe(
-    x: Tensor[Half, T, H],
-    w13: Tensor[e4m3, E, F2, H],
-    w13_scale: Tensor[f32, E, F2B, HB],
-    w2: Tensor[e4m3, E, H, F],
-    w2_scale: Tensor[f32, E, HB, FB],
-    topk_ids: Tensor[i32, T, R],
-    topk_weights: Tensor[f32, T, R],
-    out: Out[Half, T, H],
-    *,
-    group: int = tune(16, 32),
-    stages: int = tune(6, 4),
-) -> None:
-    """Each token's weighted sum of `w2 @ (silu(gate) * up)` over its experts, where `gate, up = w13 @ x`."""
-    (count, hidden, features), routes = w2.shape, topk_ids.shape[0] * topk_ids.shape[1]
-    cake.require(
-        hidden % BLOCK == 0 and features % BLOCK == 0, "the hidden and intermediate sizes must be multiples of 128"
-    )
-    cake.require(
-        (w13.shape[1] == 2 * features)
-        & (w13_scale.shape[1] == 2 * features // BLOCK)
-        & (w13_scale.shape[2] == hidden // BLOCK)
-        & (w2_scale.shape[2] == features // BLOCK),
-        "w13 must be [E, 2F, H] for w2 of [E, H, F], and each scale must cover 128 x 128 weights",
-    )
-    most = cake.minimum(routes, count + routes // group)
-    members, groups = cake.scratch(i32, (most, group), "members"), cake.scratch(i32, (most, 2), "groups")
-    total, sums = cake.scratch(i32, (1,), "total"), cake.scratch(f32, x.shape, "sums")
-    route(topk_ids, members, groups, total, sums, experts=count)
-    experts(x, w13, w13_scale, w2, w2_scale, topk_weights, members, groups, total, sums, stages=stages)
-    round_sums(sums, out)

@@ -2,13 +2,16 @@
 
 import cake
 from cake import Out, Tensor, bf16, f16, f32, i32
+from cake.kernels.portable import follow_previous_launch
+from cake.targets import targets_with
 
 T, H, R, G, SIZE = cake.dims("T H R G S")
+E, F, F2, HB, FB, F2B = cake.dims("E F F2 HB FB F2B")
 Half = cake.OneOf(bf16, f16)
-TARGET = "sm_90a"
+WITH_FP8 = targets_with("fp8")
 
 
-@cake.schedule(target=TARGET, static=[H, SIZE], example={"T": 8, "H": 7168, "R": 9, "G": 72, "S": 16})
+@cake.schedule(target=WITH_FP8, static=[H, SIZE], example={"T": 8, "H": 7168, "R": 9, "G": 72, "S": 16})
 def route(
     ids: Tensor[i32, T, R],
     members: Out[i32, G, SIZE],
@@ -27,7 +30,7 @@ def route(
     places, used = cake.shared(i32, experts), cake.shared(i32, 1)
     block = cake.grid(1 + tokens)
     with team:
-        cake.launch_dependents()
+        follow_previous_launch()
         me = cake.thread()
         routes, own_experts = cake.range(me, tokens * choices, team.threads), cake.range(me, experts, team.threads)
         with cake.when(block > 0):
@@ -60,11 +63,11 @@ def route(
                 total[0] = used[0]
 
 
-@cake.schedule(target=TARGET, static=[H], example={"T": 8, "H": 7168}, dependent=True)
+@cake.schedule(target=WITH_FP8, static=[H], example={"T": 8, "H": 7168}, dependent=True)
 def round_sums(sums: Tensor[f32, T, H], out: Out[Half, T, H]) -> None:
     team = cake.role("team", warps=8)
     token, piece = cake.grid(sums.shape[0], cake.cdiv(sums.shape[1], 1024))
     with team:
-        cake.grid_wait()
+        follow_previous_launch()
         at = (token, 1024 * piece)
         out.store(sums.load(cake.blocked(1, 1024, run=4), at=at).to(out.dtype), at=at)

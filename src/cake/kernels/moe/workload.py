@@ -4,9 +4,9 @@ from typing import Any
 
 import cake
 from cake import Draw, Out, Tensor, bf16, e4m3, f32, i32
-from cake.kernels.moe.hopper import F2, F2B, FB, HB, E, F, sizes
 from cake.kernels.moe.reference import mixture
-from cake.kernels.moe.routing import H, R, T
+from cake.kernels.moe.routing import F2, F2B, FB, HB, E, F, H, R, T
+from cake.kernels.moe.schedules import sizes
 
 
 def spread(draw: Draw) -> dict[str, Any]:

@@ -26,6 +26,8 @@ def linear(x: Any, weight: Any, bias: Any = None) -> Any:
     bias = None if bias is None else arrays.contiguous(bias)
     if k % 8 or k == 0:
         direct(arrays.contiguous(rows), arrays.contiguous(weight), bias, out, aligned=False, batch=16, depth=32)
+    elif arrays.target(x).name != "sm_90a":
+        direct(arrays.aligned(rows), arrays.aligned(weight), bias, out, batch=8 if m <= 8 else 16)
     else:
         LINEAR.choose(M=m, N=n, K=k)(arrays.aligned(rows), arrays.aligned(weight), bias, out)
     return out if x.ndim == 2 else out.reshape((*x.shape[:-1], n))

@@ -2,26 +2,19 @@
 
 from typing import Any
 
-import numpy as np
-
 import cake
 from cake import Out, Strided, Tensor, bf16, f16, f32, tune
+from cake.kernels.portable import EVERY_TARGET, as_operand, follow_previous_launch, in_pieces
 
 M, N, K = cake.dims("M N K")
 Half = cake.OneOf(bf16, f16)
 
 
 def operand(matrix: Tensor, rows: int, depth: int, at: Any) -> cake.Tile:
-    """A fragment whose columns are shuffled so that each lane reads 16 bytes at once.
-
-    Both operands are shuffled alike, so their product is the same.
-    """
-    wide, fragment = cake.blocked(rows, depth, run=8, across=4, warps=1), cake.fragment(rows, depth, warps=1)
-    source, place = (np.lexsort(layout.slot_offsets.T[::-1]) for layout in (wide, fragment))
-    return matrix.load(wide, at=at).relabel(fragment, source[np.argsort(place)].tolist())
+    return as_operand(matrix.load(in_pieces(rows, depth, matrix.dtype), at=at))
 
 
-@cake.schedule(target="sm_90a", name="linear-direct", example={"M": 8, "N": 4096, "K": 4096}, dependent=True)
+@cake.schedule(target=EVERY_TARGET, name="linear-direct", example={"M": 8, "N": 4096, "K": 4096}, dependent=True)
 def direct(
     x: Strided[Tensor[Half, M, K]],
     weight: Strided[Tensor[Half, N, K]],
@@ -45,8 +38,7 @@ def direct(
     across = cake.cdiv(n, 16)
     block = cake.grid(across * cake.cdiv(m, batch))
     with team:
-        cake.grid_wait()
-        cake.launch_dependents()
+        follow_previous_launch()
         first_row, first_col, me = block // across * batch, block % across * 16, cake.thread()
         offset = 0.0 if bias is None else bias[first_col + me % 16].to(f32)
         acc = cake.zeros(f32, cake.fragment(16, batch, warps=1))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from cake.kernels.softmax_attention import hopper
+from cake.kernels.softmax_attention import hopper, warp_mma
 from cake.runtime import arrays
 
 SMALLEST_SCALE = 1e-37
@@ -34,7 +34,8 @@ def attention(q: Any, k: Any, v: Any, *, causal: bool = False, scale: float | No
     if not math.isfinite(scale):
         raise ValueError(f"`scale` must be finite, not {scale}")
     out = arrays.empty(q, q.shape)
-    hopper.attention(
+    schedule = hopper.attention if "wgmma" in arrays.target(q).features else warp_mma.attention
+    schedule(
         *map(arrays.aligned, (q, k, v)), out, max(abs(scale), SMALLEST_SCALE), causal=bool(causal), negated=scale < 0
     )
     return out

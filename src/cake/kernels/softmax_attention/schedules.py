@@ -1,8 +1,8 @@
 """The attention schedules of the library."""
 
-from cake.kernels.softmax_attention import hopper
+from cake.kernels.softmax_attention import hopper, warp_mma
 
 causal_attention = hopper.attention.with_parameters(causal=True, keys=128)
 causal_attention.name = "attention-causal"
 
-SCHEDULES = [hopper.attention, causal_attention]
+SCHEDULES = [hopper.attention, causal_attention, warp_mma.attention]
