@@ -22,6 +22,8 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
 
+import numpy as np
+
 from cake.cli.output import table
 from cake.debug.mutation import mutations, shuffled
 from cake.debug.trials import SM_COUNT, is_small, random_arguments, small_shape
