@@ -10,6 +10,8 @@ import pytest
 import cake
 from cake import InOut, Out, Strided, Tensor, bf16, f32, i32
 from cake.debug import stress
+from cake.instructions.tma import TmaStore
+from cake.ir.effects import GlobalAccess, SharedAccess
 from cake.simulate.run import simulate
 
 (N,) = cake.dims("N")
@@ -157,7 +159,7 @@ def test_a_polling_warp_does_not_starve_the_one_it_waits_for():
     assert given[0] == 0
 
 
-def test_S39_a_tma_store_clips_rows_in_16_byte_units():
+def test_S39_a_tma_store_clips_rows_in_16_byte_units(monkeypatch):
     @cake.schedule(target="sm_90a")
     def tail(out: Strided[InOut[i32, 2, N]]):
         team, box = cake.role("team", warps=1), cake.shared(i32, (1, 32))
@@ -172,6 +174,12 @@ def test_S39_a_tma_store_clips_rows_in_16_byte_units():
 
     whole = np.zeros((2, 472), np.int32)
     stress(tail.trace(), whole[:, :468])
+    with pytest.raises(ValueError, match="16-byte units"):
+        simulate(tail.trace(), [whole[:, :466]])
+
+    # Without the instruction's own conditions, the simulator does what the hardware would.
+    describe, accesses = TmaStore.describe, GlobalAccess | SharedAccess
+    monkeypatch.setattr(TmaStore, "describe", lambda self: [e for e in describe(self) if isinstance(e, accesses)])
     simulate(tail.trace(), [whole[:, :466]])
     assert whole[0, 464:].tolist() == [7, 7, 7, 7, 0, 0, 0, 0]
     with pytest.raises(cake.ScheduleError, match=r"R010.*`out\[0, 466\]` lies past"):
@@ -236,10 +244,11 @@ def test_a_seed_gives_the_same_run_again():
     [
         ({"expected": {"result": X}}, "no output `result`"),
         ({"expected": {"out": X[:2]}}, "shape"),
+        ({"expected": X}, "by name"),
         ({"seeds": -1}, "negative"),
         ({"seeds": ["soon"]}, "integer seed"),
     ],
 )
 def test_bad_options_are_refused(options, complaint):
-    with pytest.raises(ValueError, match=complaint):
+    with pytest.raises((ValueError, TypeError), match=complaint):
         stress(copy_out, X, np.zeros_like(X), **options)

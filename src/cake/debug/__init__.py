@@ -43,6 +43,8 @@ def stress(
     program, present = _program(schedule, arguments)
     if (tolerance is not None and not tolerance >= 0) or sm_count < 1 or (isinstance(seeds, int) and seeds < 0):
         raise ValueError("`tolerance` and `seeds` cannot be negative, and `sm_count` is at least 1")
+    if not isinstance(expected, Mapping | None):
+        raise TypeError('`expected` holds outputs by name, as in `expected={"out": reference}`')
     hosts = [item if np.isscalar(item) else arrays.to_numpy(item) for item in present]
     wanted = expected and {name: arrays.to_numpy(array) for name, array in expected.items()}
     choices: list[Any] = timings(seeds) if isinstance(seeds, int) else ["late", *seeds]
