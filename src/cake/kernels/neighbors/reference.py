@@ -63,16 +63,17 @@ def search_error(
     ordered = _take(rows, library.argsort(rows))
     if (rows < 0).any() or (rows >= database.shape[1]).any() or (ordered[..., 1:] == ordered[..., :-1]).any():
         return math.inf
-    worst = 0.0
+    worst, step = 0.0, max(1, PAIRS_AT_ONCE // (rows.shape[2] * database.shape[2]))
     for batch, base in enumerate(database):
-        for rank in range(rows.shape[2]):
-            ours, theirs, least = rows[batch, :, rank], wanted_rows[batch, :, rank], wanted[batch, :, rank]
-            if ((ours > theirs) & (base[ours] == base[theirs]).all(-1)).any():
+        for top in range(0, rows.shape[1], step):
+            some = batch, slice(top, top + step)
+            ours, theirs, least = base[rows[some]], base[wanted_rows[some]], wanted[some]
+            if ((rows[some] > wanted_rows[some]) & (ours == theirs).all(-1)).any():
                 return math.inf
-            for given in (paired_distances(queries[batch], base[ours], metric), distances[batch, :, rank]):
-                differs = given != least
-                if differs.any():
-                    with np.errstate(all="ignore"):
-                        error = float((abs(given - least) / (abs(least) + TINY[metric]))[differs].max())
-                    worst = math.inf if math.isnan(error) else max(worst, error)
+            for given in (paired_distances(queries[some][:, None], ours, metric), distances[some]):
+                with np.errstate(all="ignore"):
+                    errors = abs(given - least) / (abs(least) + TINY[metric])
+                errors[given == least] = 0
+                error = float(errors.max())
+                worst = math.inf if math.isnan(error) else max(worst, error)
     return worst

@@ -62,7 +62,8 @@ class Nearest:
     """The rows seen so far that may be among the k nearest, in shared memory and in no order."""
 
     def __init__(self, team: Team, dtype: cake.DType, max_k: int, batch: int) -> None:
-        self._team, self._dtype, room = team, dtype, 2 * max_k + SPARE + batch + 4
+        self._team, self._dtype, self._most = team, dtype, 2 * max_k + SPARE + batch
+        room = self._most + 4
         self._distances, self._rows = cake.shared(dtype, room, name="distances"), cake.shared(i32, room, name="rows")
         self._best = cake.shared(dtype, max_k, name="best"), cake.shared(i32, max_k, name="best_rows")
         self._count = cake.shared(i32, 1, name="count")
@@ -75,6 +76,7 @@ class Nearest:
     def offer(self, distance: Any, row: Any, wanted: Any) -> None:
         with cake.when(wanted & _before(distance, row, self.limit, self._limit_row)):
             place = self._count.atomic("add", 1, at=0, fetch=True)
+            _assume_count(place, self._most - 1)
             self._distances[place], self._rows[place] = distance, row
 
     def make_room(self, k: Any) -> None:
@@ -100,6 +102,7 @@ class Nearest:
     def _settled_count(self) -> Any:
         self._team.role.sync()
         count = self._count[0]
+        _assume_count(count, self._most)
         self._team.role.sync()
         return count
 
@@ -112,7 +115,12 @@ class Nearest:
             for first in cake.range(0, count, 4, unroll=2):
                 others = (buffer.load(cake.private(4), at=first) for buffer in (self._distances, self._rows))
                 rank += _before(*others, distance, row).to(i32).fold("add", 1).regs[0]
-            yield rank, distance, row
+            _assume_count(rank, self._most)
+            yield cake.assume_distinct(rank, "rows are distinct, so their ranks are too"), distance, row
+
+
+def _assume_count(count: Any, most: int) -> None:
+    cake.assume((count >= 0) & (count <= most), "the block's own counts start at zero and stay within their room")
 
 
 def _before(distance: Any, row: Any, other: Any, other_row: Any) -> Any:
@@ -233,7 +241,7 @@ def rerank(
     """`metric`, `width` and `group` are those that made the keys. Each thread has about `loads` loads in flight."""
     (batches, q, d), m, (lists, kept), k = queries.shape, database.shape[1], keys.shape[2:], indices.shape[2]
     max_k = K_PER_WARP * min(warps, 8)
-    cake.require((k <= max_k) & (k <= m), f"k is at most {max_k} with {warps} warps, and at most the number of rows")
+    cake.require((k >= 1) & (k <= max_k) & (k <= m), f"k is from 1 to {max_k}, and at most the number of rows")
     team, rule = Team(warps), METRICS[metric]
     ruler = Ruler(rule, queries, database, loads)
     side_by_side = team.threads // ruler.lanes
