@@ -20,7 +20,6 @@ from cake.cost.measurements import Measurement
 from cake.microbenchmarks import microbenchmarks
 from cake.runtime.compiler import compile_program
 from cake.runtime.samples import sample_arguments
-from cake.verify import check
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -103,12 +102,12 @@ PLANS = []
 
 
 def admitted(number):
-    """The model knows nothing of spills, so only programs that verify and compile without a warning are timed."""
+    """The model knows nothing of spills, so only programs that end and compile without a warning are timed."""
     try:
         planned = PLANS[number]()
         program = planned[0].program
         stuck = any(launch.run(Rates()).engine.forced for launch in prepare(planned[0]))
-        return [] if stuck or check(program).errors or compile_program(program, check=False).diagnostics else planned
+        return [] if stuck or compile_program(program).diagnostics else planned
     except (ScheduleError, TypeError, ValueError) as refusal:
         print(f"left out: {refusal}"[:200])
         return []

@@ -45,6 +45,10 @@ def arithmetic(x: Tensor[f32, 4096], sink: Sink, *, pipe: str = "fma", slots: in
                     values.set(cake.maximum(values, factor) if n % 2 else cake.minimum(values, factor))
                 if pipe == "special":
                     values.set(cake.exp2(values))
+                if pipe == "convert":
+                    values.set(cake.fma(values.to(bf16).to(f32), factor, factor))
+                if pipe == "compare":
+                    values.set(cake.fma(cake.indicator(values, factor), factor, values))
                 if pipe == "shuffle":
                     values.set(cake.shuffle(values, xor=1 + n % 31) * factor + factor)
         _keep(sink, values)
@@ -137,10 +141,11 @@ def products(
     pending: int = 0,
     work: int = 0,
     trips: int = 256,
+    blocks: int = 0,
 ) -> None:
     team, ready = cake.role("team", copies=teams), cake.barrier("ready")
     a, b = cake.shared(bf16, (64, 128), swizzle=128), cake.shared(bf16, (cols, 128), swizzle=128)
-    cake.grid(cake.sm_count())
+    cake.grid(blocks or cake.sm_count())
     with team as me:
         with cake.when(me + cake.thread() == 0), cake.leader():
             a.tma_load(x, (0, 0), done=ready)
@@ -214,6 +219,9 @@ def _cases() -> Iterator[tuple[cake.Schedule, dict[str, int], list[dict[str, Any
     pipes, megabyte = ("fma", "alu", "both", "special", "shuffle"), 8192
     yield launch, {}, [{}, {"waves": 32, "shared_kib": 90}, {"waves": 64, "shared_kib": 40}]
     yield arithmetic, {}, _grid(pipe=pipes, slots=(1, 32)) + _grid(pipe=pipes, teams=(3,))
+    yield arithmetic, {}, _grid(pipe=("convert", "compare"), teams=(1, 3))
+    yield products, {}, _grid(cols=(64, 256), pending=(1,), blocks=(8,))
+    yield products, {}, _grid(teams=(1, 2), registers=(True,), work=(4,), blocks=(8,))
     yield shared_reads, {}, [{}, {"teams": 1}, {"across": 1}, {"run": 1, "across": 32}, {"run": 2, "across": 4}]
     yield chase, {"R": 1 << 13}, [{}, {"memory": "global"}]
     yield chase, {"R": 1 << 25}, [{"memory": "global", "stride": 512}]

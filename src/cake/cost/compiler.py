@@ -19,14 +19,16 @@ _FOLDS_INTO = {"mul": ("add", "sub"), "and": ("or", "xor")}
 class Compiler:
     def __init__(self, survey: Survey) -> None:
         self.survey = survey
+        self.loop: For | None = None
         self._known: set[Expr] = set()
         self._changing: set[str] | None = None
         """The registers that the innermost loop changes."""
 
     @contextmanager
     def inside(self, body: Body, loop: Any) -> Iterator[None]:
-        before = set(self._known), self._changing
+        before = set(self._known), self._changing, self.loop
         if loop:
+            self.loop = loop if isinstance(loop, For) else None
             self._changing = {
                 value.name
                 for part in (loop, *statements(body))
@@ -34,7 +36,7 @@ class Compiler:
                 if value
             }
         yield
-        self._known, self._changing = before
+        self._known, self._changing, self.loop = before
 
     def cost(self, instruction: Instruction) -> Any:
         """The instruction's `cost()`, corrected for its surroundings."""

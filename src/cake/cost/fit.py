@@ -15,6 +15,8 @@ from cake.cost.model import launches, symbols_for, total_us
 
 PRIOR, STEP, FORGIVEN = 0.04, 0.06, 0.05
 """The pull towards the first guess; a derivative's step; the error beyond which a time counts as an outlier."""
+DEFINING = ("issue", "fma")
+"""These say what a cycle is, so they are not fitted."""
 FIT_EVENTS = 600
 
 
@@ -38,10 +40,13 @@ def fit(measurements: Sequence[Measurement], rounds: int = 5, guess: Rates = Rat
         return float(2 * FORGIVEN * np.hypot(errors(point), FORGIVEN).sum() + PRIOR**2 * ((point - first) ** 2).sum())
 
     point, unit = first, np.eye(len(first))
+    free = [name not in DEFINING for name in vars(guess)]
     for turn in range(rounds):
         # Times are maxima of straight lines, so the slopes are taken to either side in turn.
         now, step = errors(point), STEP * (-1) ** turn
-        slopes = np.stack([(errors(point + step * axis) - now) / step for axis in unit], axis=1)
+        slopes = np.stack(
+            [(errors(point + step * axis) - now) / step if axis.any() else 0 * now for axis in unit * free], axis=1
+        )
         weighted = slopes.T * FORGIVEN / np.hypot(now, FORGIVEN)
         pull = weighted @ now + PRIOR**2 * (point - first)
         moves = [

@@ -102,6 +102,7 @@ class Launch:
                 self.traffic[transfer] += size * survey.blocks * self.evenness / kernel.cluster
         for transfer in self.traffic:
             transfer.sharers = survey.sharers(transfer.access, self.sms * seats)
+            transfer.readers = max(transfer.sharers, survey.sharers(transfer.access, self.sms * seats, transfer.loop))
             if transfer.delivers and transfer.delivers.multicast is not None:
                 transfer.fan_out = kernel.cluster
 
@@ -127,9 +128,9 @@ class Launch:
         for transfer in self.traffic:
             tensor, reads = transfer.access.window.tensor, transfer.access.mode == "read"
             size, total = self.size(tensor), max(1.0, asked[tensor, reads])
-            once = 0.0 if tensor.name in self._written and size < capacity else min(1 / transfer.sharers, size / total)
+            once = 0.0 if tensor.name in self._written and size < capacity else min(1 / transfer.readers, size / total)
             spilled = min(1.0, max(0.0, size / capacity - 1))
-            transfer.misses = once + spilled * max(0.0, 1 / transfer.sharers - once)
+            transfer.misses = once + spilled * max(0.0, 1 / transfer.readers - once)
             if not reads:
                 transfer.misses = once * max(0.0, 1 - capacity / 2 / min(size + 1, total))
 

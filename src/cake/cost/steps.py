@@ -66,10 +66,13 @@ class Transfer(effects.Effect):
     into: str | None
     delivers: effects.Delivers | None
     where: Location
+    loop: For | None
     misses: float = 1.0
     """The share of the bytes that DRAM moves."""
     sharers: float = 1.0
     """How many of the blocks that run at once read the same bytes."""
+    readers: float = 1.0
+    """How many read them while they are sure to be in L2."""
     fan_out: int = 1
     """How many blocks receive them."""
 
@@ -225,7 +228,15 @@ class Outline:
             counts["copies"] += counts.pop("memory", 1)
         if into:
             self._loading[into.name] = self._just_loaded = into.name
-        return Transfer(access, size, not access.layout, into.name if into else None, delivers, instruction.where)
+        return Transfer(
+            access,
+            size,
+            not access.layout,
+            into.name if into else None,
+            delivers,
+            instruction.where,
+            self._compiler.loop,
+        )
 
     @staticmethod
     def _charge(step: Step, where: Location, counts: Any) -> None:

@@ -16,7 +16,7 @@ from cake.ir.launch import Symbols, grid_of
 from cake.ir.program import Body, For, If, Instruction, Kernel, Program, While, instructions, statements
 
 Data = Mapping[str, np.ndarray]
-MAX_BLOCKS = 2048
+MAX_BLOCKS, NEAR_TRIPS = 2048, 16
 
 
 def values_in(exprs: Iterable[Expr | None]) -> list[str]:
@@ -173,15 +173,23 @@ class Survey:
         z, y, x = map(int, np.unravel_index(heaviest, self.grid[::-1]))
         return (x, y, z), float(loads.mean() / loads.max()), uneven[0] if uneven else None
 
-    def sharers(self, access: effects.GlobalAccess, resident: int) -> float:
-        """How many of the blocks that run at once read the same place."""
-        count = min(self.blocks, resident)
-        known = self.places(np.arange(count))
+    def sharers(self, access: effects.GlobalAccess, resident: int, loop: For | None = None) -> float:
+        """How many of the blocks that run at once read the same place: at once, or within a few trips of `loop`."""
+        known = self.places(np.arange(min(self.blocks, resident)))
+        live = np.ones(known["rank"].shape, bool)
         try:
-            starts = [np.broadcast_to(self.first(at, known, guess=True), count).tolist() for at in access.window.start]
+            if loop:
+                start, stop, step = (
+                    self.first(at, dict(known), guess=True) for at in (loop.start, loop.stop, loop.step)
+                )
+                known[loop.index.name] = start + np.arange(NEAR_TRIPS, dtype=np.int32)[:, None] * step
+                live = live & (known[loop.index.name] < stop)
+            starts = [
+                np.broadcast_to(self.first(at, known, guess=True), live.shape)[live] for at in access.window.start
+            ]
         except KeyError:
             return 1.0
-        return count / len(set(zip(*starts, strict=True)))
+        return max(1.0, int(live.sum()) / max(1, len(set(zip(*(at.tolist() for at in starts), strict=True)))))
 
     def by_lane(self, expr: Expr) -> bool:
         """Whether the lanes of a warp may disagree about it."""
