@@ -147,3 +147,12 @@ def test_the_operators_compile_into_one_graph():
 
     labels, doubled = torch.compile(step, fullgraph=True, backend="aot_eager")(torch.tensor(column(0, 10, 1, 11)))
     assert (labels.tolist(), doubled.item()) == ([0, 1, 1, 1], 2)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_120a"])
+def test_other_targets_reach_the_same_clusters(target, monkeypatch):
+    x = DIGITS[:60].astype(np.float16)
+    expected = kmeans(x, 3, seed=0, max_iter=1)
+    monkeypatch.setenv("CAKE_DEVICE", "sim")
+    monkeypatch.setenv("CAKE_TARGET", target)
+    np.testing.assert_array_equal(kmeans(x, 3, seed=0, max_iter=1).centroids, expected.centroids)

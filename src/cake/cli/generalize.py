@@ -46,6 +46,7 @@ def run(
     as_json: Json = False,
 ) -> Result:
     """Tune schedules over a domain of shapes, and write a dispatch table."""
+    from cake import loading
     from cake.evolve.contracts import find_contract
     from cake.evolve.generalize import generalize
     from cake.kernels.dispatch import describe
@@ -62,8 +63,9 @@ def run(
     listed = [{dim: row.shape.get(dim, int(task.shape[dim])) for dim in names} for row in rows]
     family = _family(task, contract.file, seeds or [], domain or [], listed, routes)
     drawn, unseen = (200 if gpu else 12) if drawn is None else drawn, unseen or (50 if gpu else 4)
+    verify = bool(seeds or contract.file) or not loading.family(task.name)  # The library's tests verify its own.
     outcome = generalize(
-        family, task, listed, gpu=gpu, drawn=drawn, unseen=unseen, seed=seed, repeats=repeats, tell=tell
+        family, task, listed, gpu=gpu, drawn=drawn, unseen=unseen, seed=seed, repeats=repeats, verify=verify, tell=tell
     )
     document = {"table": outcome.table.to_json(), "file": None, "faults": outcome.faults, **outcome.report}
     if outcome.faults:

@@ -54,6 +54,7 @@ def generalize(
     unseen: int,
     seed: int = 0,
     repeats: int = 3,
+    verify: bool = True,
     tell: Callable[[str], None] = lambda line: None,
 ) -> Outcome:
     """Tune on the listed shapes and on `drawn` more; then check and score, also on `unseen` shapes like the listed."""
@@ -68,11 +69,11 @@ def generalize(
     routes = list(dict.fromkeys([family.fallback, *family.routes]))
     tell(f"compiling {len(routes)} routes for {len(tuning)} shapes")
     shapes = [*listed, *tuning, *held_out]
-    trials.compile((route, shape) for route in routes for shape in (*shapes, *workload.small_shapes))
+    trials.compile((route, shape) for route in routes for shape in (*shapes, *trials.small_shapes))
     for shape in shapes:
         if not trials.runs(family.fallback, shape):
             raise ValueError(f"the fallback must run every shape, but not {shape}: {trials.refusals[family.fallback]}")
-    dropped = _unsound(trials, routes, tuning)
+    dropped = _unsound(trials, routes, tuning, verify)
     if family.fallback in dropped:
         raise RuntimeError(f"the fallback is wrong. {dropped[family.fallback]}")
     routes = [route for route in routes if route not in dropped]
@@ -102,7 +103,7 @@ def generalize(
     return Outcome(table, faults, {**report, "boundary_shapes": len(edges), "dropped": list(dropped.values())})
 
 
-def _unsound(trials: Trials, routes: Sequence[Route], tuning: Sequence[Shape]) -> dict[Route, str]:
+def _unsound(trials: Trials, routes: Sequence[Route], tuning: Sequence[Shape], verify: bool) -> dict[Route, str]:
     """Routes that run nothing, that the verifier refuses, or that are wrong on the workload's small shapes."""
     dropped = {}
     for route in routes:
@@ -110,10 +111,11 @@ def _unsound(trials: Trials, routes: Sequence[Route], tuning: Sequence[Shape]) -
         executable = None if shape is None else trials.executable(route, shape)
         if executable is None:
             dropped[route] = f"{route}: {trials.refusals.get(route, 'it admits none of the shapes')}"
-        elif errors := [found for found in check(executable.program).diagnostics if found.severity == "error"]:
+        elif verify and (
+            errors := [each for each in check(executable.program).diagnostics if each.severity == "error"]
+        ):
             dropped[route] = f"{route}: {errors[0].message}"
-    for small in trials.workload.small_shapes:
-        shape = {dim: int(small[dim]) for dim in trials.family.dimensions}
+    for shape in trials.small_shapes:
         running = [route for route in routes if route not in dropped and trials.runs(route, shape)]
         dropped |= trials.faults(running, shape, trials.workload.inputs)
     return dropped

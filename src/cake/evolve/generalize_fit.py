@@ -71,7 +71,7 @@ class _Tree:
             return whole
         quantity, threshold = split = min(options, key=self.promise)
         low, high = box[quantity]
-        cost, leaves = SPLIT_GAIN, []
+        cost, leaves = SPLIT_GAIN, whole[1][:0]
         for side, bounds in zip(self.sides(split), ((low, threshold), (threshold + 1, high)), strict=True):
             side_cost, side_leaves = side.leaves([*box[:quantity], bounds, *box[quantity + 1 :]])
             cost, leaves = cost + side_cost, leaves + side_leaves

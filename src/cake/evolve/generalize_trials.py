@@ -34,6 +34,7 @@ class Trials:
         self.torch = gpu and torch_has_gpu() and workload.library != "numpy"
         self.sm_count = (current_device() if gpu else target_named(workload.target)).sm_count
         self.card = current_device().name if gpu else None
+        self.small_shapes = [{dim: int(each[dim]) for dim in family.dimensions} for each in workload.small_shapes]
         self.refusals: dict[Route, str] = {}
         """The last reason that each route gave for not running a shape."""
         self._executables: dict[tuple[Any, ...], Executable | None] = {}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from cake.ir.dtypes import i32
+from cake.kernels.clustering import warp_mma
 from cake.kernels.clustering.exact import Element, assign_exact
 from cake.kernels.clustering.family import ASSIGN
 from cake.kernels.clustering.fused import assign_fused
@@ -37,16 +38,18 @@ def assign_into(x: Any, centroids: Any, labels: Any, metric: str) -> None:
     """Launch the schedule that suits these batched arrays."""
     (batches, n, d), k, size = x.shape, centroids.shape[1], arrays.dtype_of(x).size
     aligned = d * size % 16 == 0 and arrays.is_aligned(x) and arrays.is_aligned(centroids)
-    if size > 2:
+    if size == 2 and "wgmma" in arrays.target(x).features:
+        route = ASSIGN.route({"B": batches, "N": n, "K": k, "D": d})
+        if aligned and metric == "l2":
+            ASSIGN.schedule(route)(x, centroids, labels)
+        else:
+            route = route if aligned and route.schedule == assign_fused.name else ASSIGN.fallback
+            ASSIGN.schedule(route)(x, centroids, labels, metric=metric, aligned=aligned)
+    elif size == 2 and aligned and metric == "l2":
+        warp_mma.assign(x, centroids, labels)
+    else:
         few_points = batches * n < 8192 and k >= 256
         assign_exact(x, centroids, labels, metric=metric, aligned=aligned, few_points=few_points)
-        return
-    route = ASSIGN.route({"B": batches, "N": n, "K": k, "D": d})
-    if aligned and metric == "l2":
-        ASSIGN.schedule(route)(x, centroids, labels)
-    else:
-        route = route if aligned and route.schedule == assign_fused.name else ASSIGN.fallback
-        ASSIGN.schedule(route)(x, centroids, labels, metric=metric, aligned=aligned)
 
 
 def check_points(x: Any, metric: str) -> None:

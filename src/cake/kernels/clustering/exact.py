@@ -6,6 +6,7 @@ from typing import Any
 
 import cake
 from cake import DType, Out, Strided, Tensor, Tile, bf16, f16, f32, f64, i32
+from cake.kernels.portable import EVERY_TARGET
 
 B, N, K, D = cake.dims("B N K D")
 Element, Real = cake.OneOf(f32, f64, bf16, f16), cake.OneOf(f32, f64)
@@ -72,7 +73,7 @@ def require_whole_vectors(*tensors: Tensor) -> None:
             cake.require(extent % unit == 0, "with `aligned`, rows must be whole, aligned runs of 16 bytes")
 
 
-@cake.schedule(target="sm_90a", name="kmeans-assign-exact", example=EXAMPLE)
+@cake.schedule(target=EVERY_TARGET, name="kmeans-assign-exact", example=EXAMPLE)
 def assign_exact(
     x: Strided[Tensor[Element, B, N, D]],
     centroids: Strided[Tensor[Element, B, K, D]],
@@ -109,7 +110,7 @@ def assign_exact(
             labels[batch, row] = label
 
 
-@cake.schedule(target="sm_90a", name="kmeans-distances", static=[D], example=EXAMPLE)
+@cake.schedule(target=EVERY_TARGET, name="kmeans-distances", static=[D], example=EXAMPLE)
 def own_distances(
     x: Tensor[Element, B, N, D],
     centroids: Tensor[Element, B, K, D],
@@ -131,7 +132,7 @@ def own_distances(
                 out[batch, row] = distance.regs[0].to(out.dtype)
 
 
-@cake.schedule(target="sm_90a", name="kmeans-transform", example=EXAMPLE)
+@cake.schedule(target=EVERY_TARGET, name="kmeans-transform", example=EXAMPLE)
 def all_distances(x: Tensor[Element, B, N, D], centroids: Tensor[Element, B, K, D], out: Out[Real, B, N, K]) -> None:
     """The Euclidean distance, not squared, from each point to each centroid."""
     batches, n, k = out.shape
@@ -144,7 +145,7 @@ def all_distances(x: Tensor[Element, B, N, D], centroids: Tensor[Element, B, K, 
             out.store(cake.sqrt(squares).to(out.dtype), at=(batch, row, base))
 
 
-@cake.schedule(target="sm_90a", name="kmeans-unit-weights", static=[D], example={"B": 2, "N": 65536, "D": 64})
+@cake.schedule(target=EVERY_TARGET, name="kmeans-unit-weights", static=[D], example={"B": 2, "N": 65536, "D": 64})
 def unit_weights(x: Tensor[Element, B, N, D], weights: Tensor[Real, B, N] | None, out: Out[Real, B, N]) -> None:
     """Weights divided by the points' lengths, under which a sum of points is a sum of their directions."""
     batches, n, _ = x.shape
@@ -161,7 +162,7 @@ def weight_of(weights: Tensor | None, batch: Any, row: Any) -> Any:
     return 1.0 if weights is None else cake.maximum(weights[batch, row].to(f64), 0)
 
 
-@cake.schedule(target="sm_90a", name="kmeans-total", example={"B": 2, "N": 65536})
+@cake.schedule(target=EVERY_TARGET, name="kmeans-total", example={"B": 2, "N": 65536})
 def total(values: Tensor[Real, B, N], weights: Tensor[Real, B, N] | None, out: Out[f64, B]) -> None:
     """Each batch's weighted sum, in a fixed order."""
     team = cake.role("add", warps=16)

@@ -13,13 +13,12 @@ ROUTES = [
         for split in (False, True)
     ),
     Route(assign.name),
-    Route(assign.name, {"teams": 1}),
 ]
 
 
 def admits(route: Route, shape: Shape) -> bool:
     if route.schedule == assign.name:
-        return shape["B"] * shape["N"] >= 8192
+        return shape["B"] * shape["N"] >= 16384
     return shape["D"] <= (route.parameters.get("room") or shape["D"])
 
 

@@ -105,6 +105,7 @@ def search_centroids(
     cake.require((d > 0) & (k > 0), "D and K must be at least 1")
     if room:
         cake.require(d <= room, "D must be at most `room`")
+        cake.require(aligned, "only aligned points can stay in shared memory")
     if aligned:
         require_whole_vectors(x, centroids)
     points, parts = 64 * teams, 1 if partial is None else partial.shape[1]
@@ -118,6 +119,7 @@ def search_centroids(
     c_tile = ring.buffer(x.dtype, (width, DEPTH), swizzle=128)
     if room:
         x_tile = cake.shared(x.dtype, (points, DEPTH), stages=room // DEPTH, swizzle=128)
+        x_full = cake.barrier("x_full", stages=room // DEPTH)
     else:
         x_tile = ring.buffer(x.dtype, (points, DEPTH), swizzle=128)
     terms = cake.pipeline("terms", 4, producer=norms, consumer=search)
@@ -134,8 +136,12 @@ def search_centroids(
             for col in columns:
                 slot = ring.acquire()
                 fill(c_tile[slot], centroids, (batch, base, col), slot, aligned)
-                with cake.when(base == start if room else True):
-                    fill(x_tile[col // DEPTH if room else slot], x, (batch, first, col), slot, aligned)
+                if room:
+                    with cake.when(base == start):
+                        x_full[col // DEPTH].arrive(bytes=x_tile.bytes)
+                        x_tile[col // DEPTH].tma_load(x, (batch, first, col), done=x_full[col // DEPTH])
+                else:
+                    fill(x_tile[slot], x, (batch, first, col), slot, aligned)
                 ring.commit(slot)
 
     with norms:
@@ -160,6 +166,8 @@ def search_centroids(
         for base in groups:
             for col in columns:
                 slot = ring.wait()
+                if room:
+                    x_full[col // DEPTH].wait(0)
                 own = x_tile[col // DEPTH if room else slot].rows(64 * me, 64)
                 with cake.when(col + DEPTH <= d):
                     cake.wgmma(scores, own, c_tile[slot].T, accumulate=col > 0)
@@ -188,9 +196,9 @@ def search_centroids(
             for pair in (*contest.result(margin), square, matters_from, first + 64 * me + cake.row_index(layout))
         )
         row = cake.where(turn < 2, row, n)
-        if partial is None:
+        if labels is not None:
             settle(x, centroids, labels, batch, row, label, (best > matters_from) & (contenders > 1), metric)
-        else:
+        if partial is not None:
             findings = cake.from_regs(f32, cake.private(4), [best, label.bitcast(f32), contenders, square])
             partial.store(findings, at=(batch, part, row, 0))
 

@@ -7,6 +7,7 @@ from typing import Any
 import cake
 from cake import InOut, Out, Tensor, f64, i32
 from cake.kernels.clustering.exact import Element, Real, distances, least_in_warp, weight_of
+from cake.kernels.portable import EVERY_TARGET
 
 B, N, K, D, TRIALS, STRETCHES = cake.dims("B N K D L T")
 EXAMPLE = {"B": 2, "N": 65536, "K": 256, "D": 64, "L": 7, "T": 2048}
@@ -16,7 +17,7 @@ def stretch_length(n: Any, stretches: Any) -> Any:
     return cake.cdiv(n, 32 * stretches) * 32
 
 
-@cake.schedule(target="sm_90a", name="kmeans-try-seeds", static=[D, TRIALS])
+@cake.schedule(target=EVERY_TARGET, name="kmeans-try-seeds", static=[D, TRIALS])
 def try_candidates(
     x: Tensor[Element, B, N, D],
     weights: Tensor[Real, B, N] | None,
@@ -65,7 +66,7 @@ def draw_index(mass_at: Callable[[Any], Any], first: Any, stop: Any, target: Any
     return low
 
 
-@cake.schedule(target="sm_90a", name="kmeans-keep-seed", static=[D, TRIALS])
+@cake.schedule(target=EVERY_TARGET, name="kmeans-keep-seed", static=[D, TRIALS])
 def keep_and_draw(
     x: Tensor[Element, B, N, D],
     weights: Tensor[Real, B, N] | None,
@@ -105,7 +106,7 @@ def keep_and_draw(
         winner.store(best, at=batch, mask=(me == 0) & (cake.lane() == 0))
 
 
-@cake.program(target="sm_90a", name="kmeans-seed", static=[D, TRIALS], example=EXAMPLE)
+@cake.program(target=EVERY_TARGET, name="kmeans-seed", static=[D, TRIALS], example=EXAMPLE)
 def seeding_round(
     x: Tensor[Element, B, N, D],
     weights: Tensor[Real, B, N] | None,
@@ -127,7 +128,7 @@ def seeding_round(
     keep_and_draw(x, weights, uniforms, closest, totals, candidates, winner, centroids, drawn)
 
 
-@cake.schedule(target="sm_90a", name="kmeans-pick", example={"B": 2, "N": 65536, "K": 256, "D": 64})
+@cake.schedule(target=EVERY_TARGET, name="kmeans-pick", example={"B": 2, "N": 65536, "K": 256, "D": 64})
 def pick_rows(x: Tensor[Element, B, N, D], rows: Tensor[i32, B, K], out: Out[Element, B, K, D]) -> None:
     """`out[b, c] = x[b, rows[b, c]]`."""
     batches, k, d = out.shape

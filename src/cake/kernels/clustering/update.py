@@ -10,15 +10,11 @@ from typing import Any
 import cake
 from cake import InOut, Out, Tensor, View, f64, i32
 from cake.kernels.clustering.exact import Element, Real, least_in_warp, own_distances, real_type, weight_of, widened
+from cake.kernels.portable import EVERY_TARGET, follow_previous_launch
 
 B, N, K, D, CHUNKS, SEGMENTS = cake.dims("B N K D C S")
 EXAMPLE = {"B": 32, "N": 65536, "K": 1024, "D": 128}
 RUN = 256
-
-
-def start_of_kernel() -> None:
-    cake.launch_dependents()
-    cake.grid_wait()
 
 
 def share_of_sort(counts: Tensor, bits: int) -> tuple[Any, Any, Any]:
@@ -50,7 +46,7 @@ def tally(counters: View, index: Any) -> None:
         counters.atomic("add", 1, at=index)
 
 
-@cake.schedule(target="sm_90a", name="kmeans-count", dependent=True)
+@cake.schedule(target=EVERY_TARGET, name="kmeans-count", dependent=True)
 def count_members(
     labels: Tensor[i32, B, N], weights: Tensor[Real, B, N] | None, counts: Out[i32, B, CHUNKS, K], *, bits: int = 10
 ) -> None:
@@ -60,14 +56,14 @@ def count_members(
         layout = cake.blocked(1, 1 << bits, across=32)
         counters.store(cake.zeros(i32, layout))
         cake.sync_warp()
-        start_of_kernel()
+        follow_previous_launch()
         for _, label in chunk_labels(labels, weights, batch, chunk, counts.shape[1]):
             tally(counters, label - lowest)
         cake.sync_warp()
         counts.store(counters.load(layout), at=(batch, chunk, lowest))
 
 
-@cake.schedule(target="sm_90a", name="kmeans-offsets", dependent=True)
+@cake.schedule(target=EVERY_TARGET, name="kmeans-offsets", dependent=True)
 def counts_to_offsets(
     counts: InOut[i32, B, CHUNKS, K], starts: Out[i32, B, "K + 1"], has_empty: Out[i32, B], *, warps: int = 32
 ) -> None:
@@ -76,7 +72,7 @@ def counts_to_offsets(
     team, by_warp = cake.role("scan", warps=warps), cake.shared(i32, (2, 32))
     batch = cake.grid(batches)
     with team:
-        start_of_kernel()
+        follow_previous_launch()
         before, any_empty = cake.var(0), cake.var(0)
         for first in cake.range(0, k, team.threads):
             cluster, size = first + cake.thread(), cake.var(0)
@@ -100,7 +96,7 @@ def counts_to_offsets(
             starts[batch, 0], has_empty[batch] = 0, any_empty
 
 
-@cake.schedule(target="sm_90a", name="kmeans-sort", dependent=True)
+@cake.schedule(target=EVERY_TARGET, name="kmeans-sort", dependent=True)
 def place_members(
     labels: Tensor[i32, B, N],
     weights: Tensor[Real, B, N] | None,
@@ -113,7 +109,7 @@ def place_members(
     team, next_place = cake.role("place", warps=1), cake.shared(i32, 1 << bits)
     batch, chunk, lowest = share_of_sort(offsets, bits)
     with team:
-        start_of_kernel()
+        follow_previous_launch()
         layout = cake.blocked(1, 1 << bits, across=32)
         next_place.store(starts.load(layout, at=(batch, lowest)) + offsets.load(layout, at=(batch, chunk, lowest)))
         for point, label in chunk_labels(labels, weights, batch, chunk, offsets.shape[1]):
@@ -136,7 +132,7 @@ def row_layout(x: Tensor) -> tuple[int, int]:
     return run, min(32, 1 << (d // run - 1).bit_length())
 
 
-@cake.schedule(target="sm_90a", name="kmeans-sum", static=[D], dependent=True, blocks_per_sm=5)
+@cake.schedule(target=EVERY_TARGET, name="kmeans-sum", static=[D], dependent=True, blocks_per_sm=5)
 def sum_segments(
     x: Tensor[Element, B, N, D],
     labels: Tensor[i32, B, N],
@@ -152,7 +148,7 @@ def sum_segments(
     team, blocks = cake.role("add", warps=4), cake.cdiv(segments, 4)
     block, slab = cake.grid(batches * blocks, cake.cdiv(d, run * across))
     with team:
-        start_of_kernel()
+        follow_previous_launch()
         batch, segment = block // blocks, block % blocks * 4 + cake.warp()
         begin, end = cake.var(0), cake.var(0)
         with cake.when(segment < k):
@@ -188,7 +184,7 @@ def sum_segments(
         masses.store(mass, at=(batch, segment), mask=(slab == 0) & (cake.lane() == 0))
 
 
-@cake.schedule(target="sm_90a", name="kmeans-relocate", static=[D], dependent=True)
+@cake.schedule(target=EVERY_TARGET, name="kmeans-relocate", static=[D], dependent=True)
 def relocate_empty(
     x: Tensor[Element, B, N, D],
     labels: Tensor[i32, B, N],
@@ -205,7 +201,7 @@ def relocate_empty(
     nearness, points = cake.shared(f64, team.warps), cake.shared(i32, team.warps)
     batch = cake.grid(batches)
     with team:
-        start_of_kernel()
+        follow_previous_launch()
         for cluster in cake.range(cake.where(has_empty[batch] != 0, starts.shape[1] - 1, 0)):
             with cake.when(starts[batch, cluster] == starts[batch, cluster + 1]):
                 farthest, candidate = cake.var(0, distances.dtype), cake.var(n)
@@ -233,7 +229,7 @@ def relocate_empty(
                 team.sync()
 
 
-@cake.schedule(target="sm_90a", name="kmeans-average", static=[D], dependent=True)
+@cake.schedule(target=EVERY_TARGET, name="kmeans-average", static=[D], dependent=True)
 def average(
     starts: Tensor[i32, B, "K + 1"],
     sums: Tensor[f64, B, SEGMENTS, D],
@@ -249,7 +245,7 @@ def average(
     team = cake.role("average", warps=4)
     block = cake.grid(batches * cake.cdiv(k, 4))
     with team:
-        start_of_kernel()
+        follow_previous_launch()
         batch, cluster = block // cake.cdiv(k, 4), block % cake.cdiv(k, 4) * 4 + cake.warp()
         with cake.when(cluster < k):
             layout = cake.blocked(1, 32 * min(4, cake.cdiv(d, 32)), across=32, warps=1)
@@ -283,7 +279,7 @@ def average(
             shifts.store(shift, at=(batch, cluster), mask=cake.lane() == 0)
 
 
-@cake.program(target="sm_90a", name="kmeans-update", static=[D], example=EXAMPLE)
+@cake.program(target=EVERY_TARGET, name="kmeans-update", static=[D], example=EXAMPLE)
 def update(
     x: Tensor[Element, B, N, D],
     labels: Tensor[i32, B, N],
