@@ -11,8 +11,8 @@ from cake.ir.program import Body, For, Instruction, RoleRegion, While
 from cake.verify import Subject
 
 MEANINGS = {
-    "held_registers": "a role's long-lived tiles, in registers beyond its budget",
-    "live_registers": "all of a role's live tiles, in registers beyond its budget",
+    "held_registers": "the registers of a role's long-lived tiles, less its budget",
+    "live_registers": "the registers of all of a role's live tiles, less its budget",
     "threads": "threads on a multiprocessor",
     "shared_bytes": "bytes of shared memory on a multiprocessor",
     "blocks_in_cluster": "blocks in a cluster",

@@ -44,7 +44,11 @@ class Learner:
         return self.versions.folder / "evidence" / f"{slug(group.signature)}.py"
 
     def derive(self) -> list[dict[str, Any]]:
-        escaped = [group for group in self.groups if group.recurring and group.finding.route == "verifier"]
+        # Two signatures that the same candidates met need only one rule.
+        by_members = {
+            tuple(group.samples): group for group in reversed(self.groups) if group.finding.route == "verifier"
+        }
+        escaped = [group for group in by_members.values() if group.recurring]
         rules = [deriving.derive_rule(group, list(self.gate.corpus.values())) for group in escaped]
         proposals = [
             *filter(None, rules),

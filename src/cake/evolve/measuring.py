@@ -115,7 +115,7 @@ class Bench:
     def _runs(self, baseline: str) -> bool:
         try:
             self._baseline_call(self.timed[0], baseline)()
-        except ImportError as problem:
+        except Exception as problem:  # Another library's absence or fault must not end the search.
             logging.getLogger("cake").warning("cake: the baseline %s is not timed: %s", baseline, problem)
             return False
         return True

@@ -190,7 +190,7 @@ class ModelProposer:
             if candidate := draft.submitted or (draft.candidate("from the reply") if reply else None):
                 yield candidate
                 return
-        self._evaluator.tell(f"The model gave no candidate in {FAILURES} attempts.")
+            self._evaluator.tell(f"The model gave no new candidate; {run.tokens} tokens are spent.")
 
     def _prompt(self, run: Run, entries: list[Entry], parent: Entry | None, source: str) -> str:
         kind = "a CAKE schedule in Python" if run.setup.arm == "ir" else "a CUDA file"
