@@ -5,11 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from cake.ir.diagnostics import Diagnostic
+from cake.ir.dtypes import i32, i64
 from cake.ir.effects import GlobalAccess, Holds
+from cake.ir.expr import Apply, Cast, Const, Value
 from cake.ir.inflight import claims_before
 from cake.ir.program import Kernel, instructions
 from cake.verify import codes
 from cake.verify.rules import Subject, rule
+
+_LONG_ROW = 4096
+"""A constant factor from here on is taken for a stride rather than for a tile's size."""
 
 
 @rule
@@ -85,3 +90,36 @@ def _written(kernel: Kernel) -> set[str]:
         for effect in instruction.effects
         if isinstance(effect, GlobalAccess) and effect.mode != "read"
     }
+
+
+@rule
+def offsets_are_widened_first(subject: Subject) -> Iterator[Diagnostic]:
+    wide = [
+        (start, instruction)
+        for effect, instruction, _ in subject.effects(GlobalAccess)
+        for start in effect.window.start
+        if start.dtype is i64
+    ]
+    formulas = {
+        instruction.defines.name: formula
+        for instruction, _ in subject.instructions
+        if wide and instruction.defines and (formula := getattr(instruction, "formula", None))
+    }
+    for start, instruction in wide:
+        stack, seen = [start], set()
+        while stack:
+            expr = stack.pop()
+            if isinstance(expr, Value) and expr.name in formulas and expr.name not in seen:
+                seen.add(expr.name)
+                stack.append(formulas[expr.name])
+            elif isinstance(expr, Cast) and expr.arg.dtype is i32:
+                stack.append(expr.arg)
+            elif isinstance(expr, Apply) and expr.op == "mul" and expr.dtype is i32:
+                if all(not isinstance(arg, Const) or abs(arg.value) >= _LONG_ROW for arg in expr.args):
+                    yield Diagnostic(
+                        codes.OFFSET_WRAPS,
+                        f"`{expr}` is computed in 32 bits, and can wrap before it is widened",
+                        instruction.where,
+                    )
+            elif isinstance(expr, Apply) and expr.op in ("add", "sub", "mul"):
+                stack += expr.args

@@ -11,8 +11,10 @@ MAX_STEPS = 1_000_000
 """Steps of all attempts at induction over one kernel."""
 MAX_SOLVER_WORK = 600_000
 """About the number of inequalities that the solver handles."""
-MAX_WITNESS_STEPS = 150_000
-"""Steps of one witness. The search for a failing one ends after twice as many."""
+MAX_WITNESS_STEPS = 60_000
+"""Steps of one witness, and the solver's work for it."""
+MAX_SEARCH_STEPS = 300_000
+"""Steps of all witnesses of one kernel."""
 MAX_UNROLLED_TRIPS = 256
 """In a witness, a longer loop without synchronization is run as any trip."""
 MAX_DATA_TRIPS = 26

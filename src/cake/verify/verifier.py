@@ -5,6 +5,7 @@ from __future__ import annotations
 from cake.ir.effects import Distinct, Precondition
 from cake.ir.program import Program, instructions
 from cake.targets import target_named
+from cake.verify.hints import needless_waits, unused_resources
 from cake.verify.proof.prover import Prover
 from cake.verify.report import Report, Verdict
 from cake.verify.rules import Subject
@@ -18,7 +19,10 @@ def check(program: Program) -> Report:
     found = check_static(program)
     if any(each.severity == "error" for each in found):
         return Report("error", tuple(found))
-    findings = [Prover(Subject(program, kernel, target_named(program.target))).run() for kernel in program.kernels]
+    subjects = [Subject(program, kernel, target_named(program.target)) for kernel in program.kernels]
+    findings = [Prover(subject).run() for subject in subjects]
+    for subject, finding in zip(subjects, findings, strict=True):
+        found += [*finding.hints, *needless_waits(subject.kernel.body), *unused_resources(subject)]
     assumed = [
         effect.text
         for kernel in program.kernels

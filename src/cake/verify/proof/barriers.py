@@ -10,6 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from cake.ir.diagnostics import Code, Location
+from cake.ir.expr import Const
 from cake.ir.program import Kernel
 from cake.ir.resources import Barrier
 from cake.machine.barriers import PhaseBarrier
@@ -36,6 +37,9 @@ class MBarrier:
     initialized: int = 0
     overtakable: int = 0
     """Waits and expectations, which must come before the next completion."""
+    phases: int = 0
+    waited: dict[tuple[Party, Step], int] = field(default_factory=dict)
+    """For messages only, like `phases`: in which phase each wait last passed."""
     marks: dict[tuple[Party, str], list[int]] = field(default_factory=dict)
     latest: dict[tuple[Walker | None, str], Step] = field(default_factory=dict)
     """For messages only: the last step of each kind, by anyone and by each walker."""
@@ -93,6 +97,7 @@ class Barriers:
             if step.kind == "deliver"
         }
         self.initializations = 0
+        self.repeated_wait: tuple[MBarrier, Walker, Step] | None = None
         self.visits: list[dict[int, tuple[Walker, Step]]] = [{} for _ in range(kernel.cluster)]
         """For each block, the events in which a peer signals one of its barriers."""
 
@@ -161,6 +166,9 @@ class Barriers:
                 *barrier.mention("arrive", "phases are completed from here"),
                 fix="wait for every phase in turn, or order this wait after a role that has seen the previous one",
             )
+        if barrier.waited.get((party, step)) == barrier.phases and not isinstance(step.subject.parity, Const):
+            self.repeated_wait = self.repeated_wait or (barrier, party.walker, step)
+        barrier.waited[party, step] = barrier.phases
         party.acquire(state.rows, state.rows[barrier.completed])
         barrier.overtakable |= self._mark(state, barrier, party, "wait", step)
 
@@ -200,7 +208,7 @@ class Barriers:
         if count:
             told = party.release(state.rows)
             state.rows[barrier.current] &= told | self.order.weak if remote and not declared.cluster else told
-            barrier.latest[None, "arrive"] = step
+            barrier.latest[None, "arrive"] = barrier.latest[walker, "arrive"] = step
             if size:
                 barrier.latest[None, "expect"] = step
         else:
@@ -251,6 +259,7 @@ class Barriers:
         if completed:
             if late := state.rows[barrier.current] & barrier.overtakable:
                 raise self._overtaken(barrier, late, step)
+            barrier.phases += 1
             state.happen(barrier.done[parity])
             state.rows[barrier.current] = state.rows[barrier.completed] = (
                 state.rows[barrier.current] & ~barrier.done[parity]
@@ -281,6 +290,26 @@ class Barriers:
             where,
             related,
             fix="make every waiting warp release the stage, or sync with the one that does, before it is reused",
+        )
+
+    def root_cause(self, violation: Violation) -> Violation:
+        """On a path without forks, a wait that passed twice on one phase explains the fault that follows it."""
+        symptom = violation.diagnostic
+        if not self.repeated_wait or symptom.code not in (
+            codes.RACE,
+            codes.ARRIVAL_COUNT,
+            codes.BYTE_COUNT,
+            codes.DEADLOCK,
+        ):
+            return violation
+        barrier, walker, step = self.repeated_wait
+        return barrier.fault(
+            walker,
+            codes.PHASE,
+            f"{walker.name} waits on {barrier.name} with the same parity as last time, so the wait returns at once",
+            step.source.where,
+            (f"and then {symptom.message}", symptom.where),
+            fix="carry the stage and the parity on from one loop to the next, and flip the parity once per lap",
         )
 
     def meet(self, state: State, meeting: Meeting, party: Party, waits: bool, step: Step) -> None:

@@ -150,7 +150,9 @@ class Control:
                 registers[step.slot] = source  # type: ignore[index]
                 return
             limits = forms.bounds(source)
-        registers[step.slot] = self.unknown(state, walker, like.args[0], limits, like.varies, step.slot)  # type: ignore[index]
+        registers[step.slot] = self.unknown(
+            state, walker, like.args[0], limits, like.varies and registers[MASK].bit_count() > 1, step.slot
+        )  # type: ignore[index]
 
     def _assign(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
         variable, value = step.subject, step.inputs[0](registers)
@@ -297,6 +299,13 @@ class Control:
             state.known = known
             count, zero = self._origin(state, walker, loop)
             tick, registers[loop.ordinal] = tick + zero, max(count.args[2] + 1, registers[loop.ordinal])
+            for variable, stride in loop.inductions.items():
+                self.write(
+                    walker,
+                    registers,
+                    variable,
+                    forms.seen_by(registers[variable.slot], registers[MASK]) + stride * zero,
+                )
         registers[loop.tick], registers[loop.saved] = tick, (registers[MASK], 0, None)
 
     def _origin(self, state: State, walker: Walker, loop: Loop) -> tuple[Atom, Number]:
@@ -369,16 +378,14 @@ class Control:
         forks = bool(loop.holds & (SIGNALS | QUEUES)) and not self.uncertain
         if type(tick) is Form:
             forks = True
-            # The trip before was taken: that fact makes the count equal to the bound when the loop ends.
-            if condition not in step.plans and (trips := loop.trips(registers)) is not False:
-                step.plans[condition] = left = trips - tick + loop.skew(registers)
-                for back in range(loop.ratio + 1) if isinstance(left, Form) else ():
-                    state.known.context.note_question(left + back - 1)
+            if condition not in step.plans:
+                step.plans[condition] = True
+                self._look_back(state, condition, tick, loop.ratio + self.precision.window)
         elif not loop.holds & SIGNALS:
             longest = self.precision.unroll * 2 if self.inductive else MAX_UNROLLED_TRIPS * (64 if forks else 1)
-            if max(
-                tick - loop.skew(registers), forms.bounds(loop.trips(registers))[1] // loop.ratio
-            ) > longest and not (forks and not self.inductive):
+            if max(tick - loop.skew(registers), forms.bounds(loop.trips(registers))[1] / loop.ratio) > longest and not (
+                forks and not self.inductive
+            ):
                 return self._summarize(state, walker, loop)
         must, may = self.truth(state, walker, condition, mask, forks)
         if must != may or (type(tick) is Form and 0 < must < mask):
@@ -399,6 +406,14 @@ class Control:
             raise Impossible
         registers[MASK] = must
         return None
+
+    def _look_back(self, state: State, condition: Number, tick: Form, trips: int) -> None:
+        """Keep what the trips just before have shown: that makes the count equal to the bound when the loop ends."""
+        for count in (atom for atom, _ in tick.terms if atom.op == "count"):
+            for back in range(1, trips + 1):
+                for number in constraints(forms.replace(condition, count, count.form - back)):
+                    if isinstance(number, Form):
+                        state.known.context.note_question(number)
 
     def _next(self, state: State, walker: Walker, registers: Registers, step: Step) -> int:
         loop: Loop = step.subject

@@ -117,11 +117,10 @@ def _deadlock(execution: Execution, state: State, stuck: dict[Walker, Step]) -> 
                 *barrier.mention("arrive", "that phase is completed from here"),
             )
     for walker, barrier, (_, arrived, expected) in on_barriers:
-        expects = barrier.latest.get((None, "expect"))
-        if (
-            (arrived and not helpers[walker])
-            or (not arrived and expects and (None, "arrive") not in barrier.latest and not expected)
-            or (not helpers[walker] and (None, "arrive") not in barrier.latest)
+        expects, signalled = barrier.latest.get((None, "expect")), (None, "arrive") in barrier.latest
+        everyone_came = not barrier.phases and all((other, "arrive") in barrier.latest for other in helpers[walker])
+        if (arrived and (everyone_came or not helpers[walker])) or (
+            not signalled and ((expects and not expected) or not helpers[walker])
         ):
             at = barrier.latest.get((None, "arrive")) or expects or stuck[walker]
             return barrier.fault(

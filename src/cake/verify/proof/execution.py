@@ -18,7 +18,7 @@ from cake.verify.proof.control import BLOCKED, Control
 from cake.verify.proof.footprints import Index
 from cake.verify.proof.forms import Form, Number
 from cake.verify.proof.formulas import FIXED_REGISTERS, MASK, PC, Launch, Registers
-from cake.verify.proof.known import LONGEST_PERIOD, Fork, Known, Undetermined
+from cake.verify.proof.known import LONGEST_PERIOD, Fork, Impossible, Known, Undetermined
 from cake.verify.proof.memory import Memory, Site
 from cake.verify.proof.order import Order, Party, State, Unanalyzable, Violation, Walker
 from cake.verify.proof.preparation import Prepared
@@ -82,6 +82,7 @@ class Execution:
                 )
             )
             loop.ratio = step // unit if 0 < step <= 8 * unit else 1
+            loop.inductions = {} if loop.ratio > 1 else loop.inductions
 
     def start(self, known: Known) -> State:
         state = State()
@@ -230,7 +231,7 @@ class Execution:
 
     def _wait(self, state: State, walker: Walker, registers: Registers, step: Step) -> int | None:
         waits = self.planned(self.signals, state, walker, registers, step)
-        for barrier, party, parity in waits:
+        for barrier, _, parity in waits:
             if (state.barriers[barrier.index] or (-1,))[0] == parity:
                 return BLOCKED
         for barrier, party, parity in waits:
@@ -338,7 +339,11 @@ class Execution:
                 and (math.isinf(reach) or not self.control.uncertain or isinstance(rest, int))
                 and not _merged(rest),
             )
-        if least == most:
+        if least > most:
+            raise Impossible
+        if least == most and by_thread == 0:
+            return Index.at(int(least))
+        if isinstance(rest, int) and least == most:
             return Index.at(int(least))
         step = forms.content(rest - forms.constant_of(rest)) or 1
         low, high = max(low, least - int(starts.max())), min(high, most - int(starts.min()))

@@ -33,9 +33,16 @@ class Index:
     def at(value: int) -> Index:
         return Index(0, range(value, value + 1), value, value)
 
-    def of_thread(self, start: int) -> np.ndarray:
-        values = start + np.arange(self.offsets.start, self.offsets.stop, self.offsets.step)
-        return values[(values >= self.low) & (values <= self.high)]
+    def reach(self, starts: np.ndarray, places: np.ndarray) -> np.ndarray:
+        """[threads, n]: all that each thread may touch along this axis, with repeats, given its own places in the view."""
+        offsets = np.arange(self.offsets.start, self.offsets.stop, self.offsets.step)
+        allowed = (starts[:, None] + offsets >= self.low) & (starts[:, None] + offsets <= self.high)
+        corners = starts[:, None] + np.where(allowed, offsets, offsets[allowed.argmax(axis=1)][:, None])
+        corners = np.clip(corners, self.low, self.high)
+        if len(offsets) == 1 or places.shape[1] == 1:
+            return (corners[:, :, None] + places[:, None]).reshape(len(starts), -1)
+        reached = [np.unique(own[:, None] + at) for own, at in zip(corners, places, strict=True)]
+        return np.stack([np.resize(each, max(map(len, reached))) for each in reached])
 
 
 @dataclass(frozen=True)
@@ -57,77 +64,77 @@ class Shape:
 
 class Footprint:
     def __init__(self, shape: Shape) -> None:
-        self.shape = shape
-        self.exact = all(len(index.offsets) == 1 for index in (shape.stage, shape.row, shape.col))
+        self.shape, self._indices = shape, (shape.stage, shape.row, shape.col)
+        self.exact = all(len(index.offsets) == 1 for index in self._indices)
         threads = np.flatnonzero(forms.from_mask(shape.mask, 32 * len(shape.warps)))
+        for index in self._indices:
+            # A thread with no index in range does not come here.
+            starts = np.broadcast_to(forms.per_thread(index.by_thread), 32 * len(shape.warps))[threads]
+            threads = threads[(starts + index.offsets[0] <= index.high) & (starts + index.offsets[-1] >= index.low)]
         if shape.layout and shape.writes:
             threads = threads[(threads + 32 * shape.warps.start) & shape.layout.replica_bits == 0]
         self._threads = threads
-        self._same_for_all = shape.layout is None and all(
-            index.by_thread == 0 for index in (shape.stage, shape.row, shape.col)
+        self._alike = (shape.layout is None or shape.layout.threads == 1) and all(
+            index.by_thread == 0 for index in self._indices
         )
-        self.by_warp: dict[int, int] = {}
+        self._addresses = (
+            self._compute(threads[:1] if self._alike else threads) if len(threads) else np.zeros((0, 1), int)
+        )
+        """[threads, n], or one row if all threads are alike."""
+        warps = list(dict.fromkeys((threads // 32).tolist()))
+        self.by_warp = (
+            dict.fromkeys(warps, _as_mask(self._addresses))
+            if self._alike and warps
+            else {warp: _as_mask(self._addresses[threads // 32 == warp]) for warp in warps}
+        )
         """Bit masks of addresses."""
-        for warp in dict.fromkeys((threads // 32).tolist()):
-            if self._same_for_all and self.by_warp:
-                self.by_warp[warp] = next(iter(self.by_warp.values()))
-            else:
-                own = threads[threads // 32 == warp]
-                self.by_warp[warp] = _as_mask(self._addresses(own[:1] if self._same_for_all else own)[1])
         self.all = 0
         for mask in self.by_warp.values():
             self.all |= mask
         self.start, self.stop = (self.all & -self.all).bit_length() - 1, self.all.bit_length()
         self._lanes: dict[int, np.ndarray] = {}
 
-    def _addresses(self, threads: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """A thread and an address for each unit touched."""
-        shape, buffer = self.shape, self.shape.buffer
-        indices = (shape.stage, shape.row, shape.col)
+    def _compute(self, threads: np.ndarray) -> np.ndarray:
+        shape, buffer, layout = self.shape, self.shape.buffer, self.shape.layout
         starts = [
-            np.broadcast_to(forms.per_thread(index.by_thread), 32 * len(shape.warps))[threads] for index in indices
+            np.broadcast_to(forms.per_thread(index.by_thread), 32 * len(shape.warps))[threads]
+            for index in self._indices
         ]
-        if shape.layout:
-            places = shape.layout.positions[(threads + 32 * shape.warps.start) % shape.layout.threads]
-        else:
-            places = np.broadcast_to(
-                np.indices(shape.size).reshape(2, -1).T, (len(threads), shape.size[0] * shape.size[1], 2)
-            )
-        if self.exact:
-            stage, row, col = (
-                start[:, None] + index.offsets.start for start, index in zip(starts, indices, strict=True)
-            )
-            addresses = buffer.address(stage, row + places[..., 0], col + places[..., 1])
-            owners, addresses = np.repeat(threads, addresses.shape[1]), addresses.ravel()
-        else:
-            parts = [
-                self._spread(
-                    [index.of_thread(start[at]) for start, index in zip(starts, indices, strict=True)], places[at]
-                )
-                for at in range(len(threads))
-            ]
-            owners, addresses = np.repeat(threads, list(map(len, parts))), np.concatenate(parts)
-        width = buffer.dtype.size // shape.unit
-        if width == 1:
-            return owners, addresses // shape.unit
-        return np.repeat(owners, width), (addresses[:, None] // shape.unit + np.arange(width)).ravel()
+        firsts = (
+            layout.thread_offsets[(threads + 32 * shape.warps.start) % layout.threads]
+            if layout
+            else np.zeros((len(threads), 2), int)
+        )
+        # A layout's slots are all of some rows by all of some columns.
+        places = [
+            firsts[:, axis, None] + (np.unique(layout.slot_offsets[:, axis]) if layout else np.arange(shape.size[axis]))
+            for axis in (0, 1)
+        ]
+        stages, rows, cols = (
+            index.reach(start, at).astype(np.int32)
+            for index, start, at in zip(self._indices, starts, [firsts[:, :1] * 0, *places], strict=True)
+        )
+        addresses = (
+            buffer.address(stages[:, :, None, None], rows[:, None, :, None], cols[:, None, None, :]) // shape.unit
+        )
+        units: np.ndarray = addresses[..., None] + np.arange(buffer.dtype.size // shape.unit, dtype=np.int32)
+        return units.reshape(len(threads), -1)
 
-    def _spread(self, corners: list[np.ndarray], places: np.ndarray) -> np.ndarray:
-        """One thread's addresses from any corner: the rows that it may touch, by the columns."""
-        rows, cols = (np.unique(corners[axis + 1][:, None] + np.unique(places[:, axis])) for axis in (0, 1))
-        addresses: np.ndarray = self.shape.buffer.address(corners[0][:, None, None], rows[:, None], cols)
-        return addresses.ravel()
+    def first_bytes(self) -> np.ndarray:
+        """The address of each thread's first element."""
+        return self._addresses[:, 0] * self.shape.unit
 
     def lanes(self, warp: int) -> np.ndarray:
         """For each address from `start`, the mask of the warp's lanes that touch it."""
         if warp not in self._lanes:
-            own = self._threads[self._threads // 32 == warp]
-            table = np.zeros(self.stop - self.start, np.uint32)
-            if self._same_for_all:
-                table[self._addresses(own[:1])[1] - self.start] = (1 << own % 32).sum()
+            own = self._threads // 32 == warp
+            table, bits = np.zeros(self.stop - self.start, np.uint32), (1 << self._threads[own] % 32).astype(np.uint32)
+            if self._alike:
+                table[self._addresses[0] - self.start] = bits.sum()
             else:
-                owners, addresses = self._addresses(own)
-                np.bitwise_or.at(table, addresses - self.start, (1 << owners % 32).astype(np.uint32))
+                np.bitwise_or.at(
+                    table, (self._addresses[own] - self.start).ravel(), np.repeat(bits, self._addresses.shape[1])
+                )
             self._lanes[warp] = table
         return self._lanes[warp]
 
@@ -143,24 +150,23 @@ class Footprint:
     @cached_property
     def overlaps_itself(self) -> bool:
         """Whether two threads touch one address."""
-        if len(self._threads) < 2:
-            return False
-        shape = self.shape
-        if self.exact and shape.layout:
-            elements = len(self._threads) * shape.layout.slots
-            return self.all.bit_count() < elements * shape.buffer.dtype.size // shape.unit
-        indices = {"stage": shape.stage, "row": shape.row, "col": shape.col}
-        if not self.exact and all(index.uniform for index in indices.values()):
-            first: dict[str, Any] = {name: replace(index, offsets=index.offsets[:1]) for name, index in indices.items()}
-            return Footprint(replace(shape, **first)).overlaps_itself
+        if len(self._threads) < 2 or self._alike:
+            return len(self._threads) > 1
+        if self.exact:
+            return self.all.bit_count() < self._addresses.size
+        if all(index.uniform for index in self._indices):
+            first: dict[str, Any] = {
+                name: replace(index, offsets=index.offsets[:1], low=-(1 << 30), high=1 << 30)
+                for name, index in zip(("stage", "row", "col"), self._indices, strict=True)
+            }
+            if all(index.offsets[0] + forms.bounds(index.by_thread)[0] >= 0 for index in self._indices):
+                return Footprint(replace(self.shape, **first)).overlaps_itself
         if sum(mask.bit_count() for mask in self.by_warp.values()) > self.all.bit_count():
             return True
         return any(self.between_lanes(self, warp, 0)[0] for warp in self.by_warp)
 
 
 def _as_mask(addresses: np.ndarray) -> int:
-    if not addresses.size:
-        return 0
     start = int(addresses.min())
     chosen = np.zeros(int(addresses.max()) - start + 1, bool)
     chosen[addresses - start] = True

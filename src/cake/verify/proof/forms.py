@@ -23,7 +23,20 @@ class Atom:
     `pure` (any function of its arguments), and the operations in `BUILDERS`.
     """
 
-    __slots__ = ("algebra", "args", "by_thread", "counted", "form", "high", "id", "inner", "low", "op", "varies")
+    __slots__ = (
+        "algebra",
+        "args",
+        "by_thread",
+        "counted",
+        "form",
+        "high",
+        "id",
+        "inner",
+        "low",
+        "op",
+        "open_atoms",
+        "varies",
+    )
     form: Form
 
     def __init__(self, algebra: Algebra, op: str, args: tuple[Any, ...], bounds: Range, varies: bool) -> None:
@@ -31,6 +44,9 @@ class Atom:
         self.algebra, self.op, self.args, self.id = algebra, op, args, len(algebra.atoms)
         self.low, self.high = bounds
         self.inner: frozenset[Atom] = frozenset([self]).union(*(form.atoms for form in forms))
+        self.open_atoms: frozenset[Atom] = frozenset([self]).union(
+            *(form.open_atoms for form in forms if op in BUILDERS)
+        )
         self.varies: bool = varies or any(form.varies for form in forms)
         self.by_thread: bool = op == "thread" or (op in BUILDERS and all(form.by_thread for form in forms))
         self.counted: bool = op == "count" or any(form.counted for form in forms)
@@ -46,12 +62,14 @@ class Atom:
 class Form:
     """`constant` plus a sum of atoms with coefficients."""
 
-    __slots__ = ("algebra", "atoms", "by_thread", "constant", "counted", "high", "low", "terms", "varies")
+    __slots__ = ("algebra", "atoms", "by_thread", "constant", "counted", "high", "low", "open_atoms", "terms", "varies")
 
     def __init__(self, terms: tuple[tuple[Atom, int], ...], constant: int) -> None:
         self.terms, self.constant, self.algebra = terms, constant, terms[0][0].algebra
         self.atoms: frozenset[Atom] = frozenset()
         """Nested ones too."""
+        self.open_atoms: frozenset[Atom] = frozenset()
+        """The same, without looking into functions of which nothing is known."""
         self.varies = False
         """It may differ between the threads that run together."""
         self.by_thread = True
@@ -61,6 +79,7 @@ class Form:
         self.high: float = constant
         for atom, factor in terms:
             self.atoms |= atom.inner
+            self.open_atoms |= atom.open_atoms
             self.varies |= atom.varies
             self.by_thread &= atom.by_thread
             self.counted |= atom.counted

@@ -266,6 +266,10 @@ class Induction:
         for walker in self.walkers:
             for slot, variable in walker.script.variables.items():
                 value = state.registers[walker.index][slot]
+                if any(
+                    variable in loop.inductions for loop in walker.script.steps[state.registers[walker.index][PC]].loops
+                ):
+                    continue
                 if type(value) is Form or (
                     value is not None
                     and (variable.counts or (variable.recurrence != FRESH and abs(value) > _LARGEST_CURSOR))
@@ -277,6 +281,10 @@ class Induction:
                     )
                     if parts:
                         outside = forms.seen_by(state.registers[walker.index][slot], walker.everyone & ~parts[0])
+                        if isinstance(outside, Form) and not outside.by_thread:
+                            outside = self.execution.control.unknown(
+                                state, walker, f"~{variable.name} elsewhere", (-INF, INF), True, slot
+                            )
                         inside = forms.where(forms.member(walker.thread, parts[0]), inside, outside)
                     state.registers[walker.index][slot] = inside
 

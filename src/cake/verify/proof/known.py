@@ -6,13 +6,15 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from cake.verify.limits import MAX_SOLVER_WORK
 from cake.verify.proof import forms
 from cake.verify.proof.forms import INF, Atom, Form, Number, Range, combine, constant_of, terms_of
 from cake.verify.proof.solver import solve
 
 LONGEST_PERIOD = 96
 """The most cases that one index is split into."""
+
+
+_NEAR = 8
 
 
 class Fork(Exception):
@@ -37,7 +39,8 @@ class Undetermined(Exception):
 class Context:
     """What all paths share: the launch's requirements, and which distinctions have turned out to matter."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_work: int) -> None:
+        self.most_work = most_work
         self.background: list[Number] = []
         self.thorough = False
         self.cuts: dict[Form, set[int]] = {}
@@ -58,7 +61,10 @@ class Context:
         direction, cut, upwards = cut_of(number)
         cuts = self.cuts.setdefault(direction, set())
         self.lessons += cut not in cuts
-        cuts.add(cut)
+        if cut not in cuts:
+            # A bound passes through every value between two cuts as its count is renumbered.
+            near = [other for other in cuts if direction.counted and abs(other - cut) <= _NEAR]
+            cuts.update(range(min([cut, *near]), max([cut, *near]) + 1))
         return direction, cut, upwards
 
     def note_period(self, atom: Atom, modulus: int) -> None:
@@ -90,6 +96,12 @@ def direction_of(form: Form) -> tuple[Form, int]:
 
 def cut_of(number: Form) -> tuple[Form, int, bool]:
     """`number >= 0` as a direction, a cut, and whether it holds from the cut upwards or below it."""
+    counts = [(atom, factor) for atom, factor in number.terms if atom.op == "count"]
+    if len(counts) == 1 and abs(counts[0][1]) > 1 and not number.varies:
+        # In trips, as a loop's own test is: 64 * k < n is k < cdiv(n, 64).
+        by = counts[0][1]
+        divided = forms.floordiv(number, -by) if by < 0 else -1 - forms.floordiv(-1 - number, by)
+        number = divided if isinstance(divided, Form) else number
     direction, scale = direction_of(number)
     return direction, -(number.constant // scale) if scale > 0 else number.constant // -scale + 1, scale > 0
 
@@ -110,10 +122,15 @@ class Known:
         self.varying = frozenset(item for item in ranges.items() if item[0].varies)
 
     def __repr__(self) -> str:
-        return "; ".join(
-            [f"{low} <= {form} <= {high}" for form, (low, high) in self.ranges.items()]
-            + [f"({form}) % {modulus} == {residue}" for form, (modulus, residue) in self.residues.items()]
-        )
+        def bounded(form: Form, low: float, high: float) -> str:
+            return (
+                f"{form} == {low}"
+                if low == high
+                else f"{low} <= " * (low > -INF) + str(form) + f" <= {high}" * (high < INF)
+            )
+
+        residues = [f"({form}) % {modulus} == {residue}" for form, (modulus, residue) in self.residues.items()]
+        return "; ".join([*(bounded(form, *ends) for form, ends in self.ranges.items()), *residues])
 
     def span(self, direction: Form) -> Range | None:
         """The range of a direction, or None if this path is impossible."""
@@ -122,7 +139,7 @@ class Known:
             for form, (low, high) in self.ranges.items():
                 given += [form - int(low)] if low > -INF else []
                 given += [int(high) - form] if high < INF else []
-            if self.context.solved > MAX_SOLVER_WORK:
+            if self.context.solved > self.context.most_work:
                 raise Exhausted("arithmetic")
             self._solved[direction], work = solve(direction, given, self.residues, self.context.thorough)
             self.context.solved += work

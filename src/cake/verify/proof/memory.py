@@ -134,6 +134,8 @@ class Memory:
         if key in self.sites:
             return self.sites[key]
         effect, (stage, row, col) = access.effect, indices
+        if not all(index.offsets for index in indices):
+            return None
         view, layout = effect.view, effect.layout
         group, unit = self.groups[view.buffer.name]
         shape = Shape(

@@ -7,14 +7,15 @@ from itertools import islice
 
 from cake.ir.diagnostics import Diagnostic
 from cake.verify import codes
-from cake.verify.limits import MAX_STEPS, MAX_WITNESS_STEPS
+from cake.verify.hints import bank_conflicts
+from cake.verify.limits import MAX_SEARCH_STEPS, MAX_SOLVER_WORK, MAX_STEPS
 from cake.verify.proof.execution import Execution
 from cake.verify.proof.induction import Induction
 from cake.verify.proof.known import Context, Exhausted
 from cake.verify.proof.order import Unanalyzable, Violation
 from cake.verify.proof.preparation import Prepared
 from cake.verify.proof.script import Precision
-from cake.verify.proof.witnesses import Shape, Witnesses
+from cake.verify.proof.witnesses import Outcome, Shape, Witnesses
 from cake.verify.report import Verdict
 from cake.verify.rules import Subject
 
@@ -29,12 +30,13 @@ class Finding:
     diagnostics: list[Diagnostic] = field(default_factory=list)
     shapes: list[Shape] = field(default_factory=list)
     not_analyzed: list[str] = field(default_factory=list)
+    hints: list[Diagnostic] = field(default_factory=list)
     states: int = 0
 
 
 class Prover:
     def __init__(self, subject: Subject) -> None:
-        self.prepared, self.finding, self.context = Prepared(subject), Finding(), Context()
+        self.prepared, self.finding, self.context = Prepared(subject), Finding(), Context(MAX_SOLVER_WORK)
         self.context.background = self.prepared.background()
         self._budget = MAX_STEPS
         self._obstacle: Exception | None = None
@@ -136,6 +138,7 @@ class Prover:
                 self._budget = execution.control.budget = 0
             else:
                 self._needs_witnesses |= execution.memory.trusted_writes
+                self.finding.hints += bank_conflicts(execution.memory.sites.values())
                 return True
             finally:
                 self._budget, self.finding.states = execution.control.budget, induction.states
@@ -143,24 +146,35 @@ class Prover:
 
     def _refute(self, most: int | None) -> bool:
         witnesses = self._witnesses = self._witnesses or Witnesses(self.prepared)
+        failures: list[tuple[Shape, Violation]] = []
         for shape in islice(witnesses.shapes(), most):
-            if shape in self.finding.shapes or witnesses.steps > 2 * MAX_WITNESS_STEPS:
+            if shape in self.finding.shapes or witnesses.steps > MAX_SEARCH_STEPS:
                 continue
-            while True:
-                try:
-                    outcome = witnesses.run(shape)
-                    break
-                except Unanalyzable as problem:
-                    if not self._follows_warps(problem):
-                        raise
+            outcome = self._witness(witnesses, shape)
             self._doubts += outcome.doubts
             if outcome.error:
-                shape, error = witnesses.smallest(shape, outcome.error)
-                self.finding.verdict, self.finding.shapes = "error", []
-                data = {"data": str(error.given)} if error.given and error.given.ranges else {}
-                self.finding.diagnostics.append(
-                    replace(error.diagnostic, details={**error.diagnostic.details, "shape": shape, **data})
-                )
-                return True
+                failures.append((shape, outcome.error))
+                # A read of unwritten memory may, with more trips, turn out to be a race, which says more.
+                if len(failures) > 1 or outcome.error.diagnostic.code is not codes.UNINITIALIZED:
+                    break
             self.finding.shapes += [shape] * outcome.finished
-        return False
+            if most and not outcome.finished:
+                break
+        if failures:
+            shape, error = witnesses.smallest(
+                *next((pair for pair in failures if pair[1].diagnostic.code is codes.RACE), failures[0])
+            )
+            data = {"data": str(error.given)} if error.given and error.given.ranges else {}
+            self.finding.verdict, self.finding.shapes = "error", []
+            self.finding.diagnostics.append(
+                replace(error.diagnostic, details={**error.diagnostic.details, "shape": shape, **data})
+            )
+        return bool(failures)
+
+    def _witness(self, witnesses: Witnesses, shape: Shape) -> Outcome:
+        while True:
+            try:
+                return witnesses.run(shape)
+            except Unanalyzable as problem:
+                if not self._follows_warps(problem):
+                    raise

@@ -75,6 +75,8 @@ class Loop(Region):
     ordinal: int = 0
     """The register that counts the inductive loops entered so far in this trip of the parent."""
     inner_ordinal: int = 0
+    inductions: dict[Variable, Number] = field(default_factory=dict)
+    """The variables that move by one amount in every trip."""
     ratio: int = 1
     skew: Formula = field(init=False)
     trips: Formula = field(init=False)
@@ -153,8 +155,8 @@ class Script:
             0,
             -1,
             thread,
-            algebra.atom("symbol", ("copy",), (0, role.copies - 1)),
-            algebra.atom("symbol", ("rank",), (0, launch.cluster - 1)),
+            algebra.atom("unknown", ("copy",), (0, role.copies - 1)),
+            algebra.atom("unknown", ("rank",), (0, launch.cluster - 1)),
             0,
         ]
         """Stand-ins for the registers, by which loops are sorted into kinds. No walker has their mask."""
@@ -192,9 +194,9 @@ class Script:
         self.steps.append(Step(kind, source, subject, inputs, slot, loops=loops))
 
     def _varies(self, value: Expr) -> bool:
-        return self.slice.facts.spread(value) > (
-            Spread.WARP if self.by_warp or self.slice.role.warps == 1 else Spread.COPY
-        )
+        if self.slice.facts.spread(value) == Spread.LANE:
+            return True
+        return not self.by_warp and self.slice.role.warps > 1 and self.slice.differs_by_warp(value)
 
     def _stand_in(self, value: Value) -> Form:
         return self.launch.algebra.atom("unknown", (value.name,), limits_of(value.dtype), self._varies(value))
@@ -266,6 +268,17 @@ class Script:
         inside = len(self.slice.around[id(self.slice.definitions[name][0])])
         for region in self._regions[inside:]:
             region.carried += [variable] * (variable not in region.carried)
+        if (
+            formula
+            and variable.counts
+            and len(self.slice.definitions[name]) == 2
+            and isinstance(loop := self._regions[-1], Loop)
+        ):
+            stride = formula(self._generic) - self._generic[variable.slot]
+            if loop.depth == variable.depth and all(
+                atom.op in forms.BUILDERS or atom.op == "symbol" for atom in getattr(stride, "atoms", ())
+            ):
+                loop.inductions[variable] = stride
         if formula is None:
             formula = read_slot(slot := self._slot())
             self._store(instruction, value, None, slot)
@@ -417,7 +430,9 @@ class Script:
             loop.ordinal, loop.inner_ordinal = loop.parent.inner_ordinal if loop.parent else self.ordinal, self._slot()
             self.loops.append(loop)
         self._generic[loop.tick] = self.launch.algebra.atom(
-            "symbol", (f"tick{len(self._regions)}",), (0, max(most - 1, 0) // 1 if most < INF else INF)
+            "unknown",
+            (f"tick{sum(isinstance(each, Loop) for each in self._regions)}",),
+            (0, max(most - 1, 0) // 1 if most < INF else INF),
         )
         counted = [read_slot(loop.ordinal)] if loop.depth is not None else []
         self._add("enter", statement, loop, loop.skew, loop.stride, loop.trips, *counted, slot=loop.tick)

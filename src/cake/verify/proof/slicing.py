@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from cake.ir import effects as fx
-from cake.ir.expr import Apply, Cast, Const, Expr, Value, is_launch_constant, is_scalar, leaves
+from cake.ir.expr import Apply, Cast, Const, Expr, Special, Value, is_launch_constant, is_scalar, leaves
 from cake.ir.facts import Facts, Spread
+from cake.ir.node import find
 from cake.ir.program import Body, For, If, Instruction, Kernel, RoleRegion, Statement, While
 from cake.ir.resources import BarrierRef, Role
 
@@ -57,6 +58,7 @@ class Slice:
         """The values that decide which barrier is used, and when."""
         self.unknown_effects: list[tuple[fx.Effect, Instruction]] = []
         self.instructions: list[Instruction] = []
+        self._alike: set[str] = set()
         self._index(self.body, ())
         for instruction in self.instructions:
             for effect in instruction.effects:
@@ -70,7 +72,7 @@ class Slice:
             if isinstance(statement, Instruction):
                 self.instructions.append(statement)
                 value = statement.defines or statement.updates
-            if value is not None and not value.layout:
+            if value is not None:
                 self.definitions.setdefault(value.name, []).append(statement)
             for inner in statement.bodies:
                 self._index(tuple(part for each in inner for part in _own(each, self.role)), (*around, statement))
@@ -81,10 +83,50 @@ class Slice:
     def is_variable(self, name: str) -> bool:
         return len(self.definitions[name]) > 1
 
+    def differs_by_warp(self, expr: Expr) -> bool:
+        """Warps that run the same code on the same inputs compute the same, whatever passes between their lanes."""
+        stack, seen = list(leaves(expr)), set()
+        while stack:
+            leaf = stack.pop()
+            if isinstance(leaf, Special) and leaf.name in ("thread", "warp", "block_thread"):
+                return True
+            if not isinstance(leaf, Value) or leaf.name in seen or leaf.name in self._alike:
+                continue
+            seen.add(leaf.name)
+            if leaf.layout and leaf.layout.warps > 1:
+                return True
+            for source in self.definitions[leaf.name]:
+                around = self.around[id(source)]
+                inside = around[len(self.around[id(self.definitions[leaf.name][0])]) :]
+                stack += [
+                    each
+                    for statement in (*inside, source)
+                    for control in _controls(statement)
+                    for each in leaves(control)
+                ]
+                if isinstance(source, Instruction):
+                    if self._is_volatile(source):
+                        return True
+                    stack += [*source.reads, *find(source.operands, Special)]
+        self._alike |= seen
+        return False
+
+    def _is_volatile(self, instruction: Instruction) -> bool:
+        """Whether it may give two warps different results for the same operands."""
+        polls = any(isinstance(statement, While) for statement in self.around[id(instruction)]) or getattr(
+            instruction, "coherent", False
+        )
+        return instruction.spread(Spread.NONE) > Spread.NONE or any(
+            isinstance(effect, fx.GlobalAccess) and polls and effect.window.tensor.name in self.traffic.written
+            for effect in instruction.effects
+        )
+
     def formula(self, instruction: Instruction) -> Expr | None:
         """The scalar that an instruction computes, if it is worth following."""
         value, formula = instruction.defines or instruction.updates, getattr(instruction, "formula", None)
-        if value is None or (value.dtype.is_float and self.facts.spread(value) > Spread.BLOCK):
+        if value is None or (
+            value.dtype.is_float and (self.facts.spread(value) > Spread.BLOCK or self.is_variable(value.name))
+        ):
             return None
         return formula
 

@@ -26,6 +26,8 @@ def solve(
     Being `thorough` also reasons about products and quotients of unknowns.
     """
     problem = _Problem(goal, list(given), congruences, thorough)
+    if problem.splits:
+        problem.propagate()
     return problem.search(problem.rows, problem.splits[:_MOST_SPLITS]), problem.work
 
 
@@ -45,15 +47,15 @@ class _Problem:
         self.rows: list[Row] = []
         self.splits: list[list[list[Row]]] = []
         self.equations = [{**_row(goal), _GOAL: -1}]
-        reach = set(goal.atoms) if isinstance(goal, Form) else set()
+        reach = set(goal.open_atoms) if isinstance(goal, Form) else set()
         chosen, waiting = [goal], [number for number in given if isinstance(number, Form)]
-        while near := [number for number in waiting if not reach.isdisjoint(number.atoms)]:
-            waiting = [number for number in waiting if reach.isdisjoint(number.atoms)]
-            reach.update(*(number.atoms for number in near))
+        while near := [number for number in waiting if not reach.isdisjoint(number.open_atoms)]:
+            waiting = [number for number in waiting if reach.isdisjoint(number.open_atoms)]
+            reach.update(*(number.open_atoms for number in near))
             chosen += near
         self.rows += map(_row, chosen[1:])
         for subject, (modulus, residue) in congruences.items():
-            if subject.atoms <= reach:
+            if subject.open_atoms <= reach:
                 self.equations.append({**_row(subject - residue), _GOAL - len(self.equations): -modulus})
                 chosen.append(subject)
         atoms = list(dict.fromkeys(atom for number in chosen for atom, _ in terms_of(number)))
@@ -71,13 +73,47 @@ class _Problem:
     def spend(self, rows: int) -> None:
         self.work += rows
 
-    def search(self, rows: list[Row], splits: list[list[list[Row]]]) -> Range | None:
+    def search(self, rows: list[Row], splits: list[list[list[Row]]], found: Range | None = None) -> Range | None:
+        """`found`, widened by what these rows allow in any case of the splits."""
+        loose = _project(rows, self.equations, self.spend)
+        if loose is None or (found and found[0] <= loose[0] and loose[1] <= found[1]):
+            return found
         if not splits:
-            return _project(rows, self.equations, self.spend)
-        if len(splits) > 1 and _project(rows, self.equations, self.spend) is None:
-            return None
-        found = [ends for case in splits[0] if (ends := self.search(rows + case, splits[1:]))]
-        return (min(low for low, _ in found), max(high for _, high in found)) if found else None
+            return (min(found[0], loose[0]), max(found[1], loose[1])) if found else loose
+        for case in splits[0]:
+            found = self.search(rows + case, splits[1:], found)
+            if found and found[0] <= loose[0] and loose[1] <= found[1]:
+                break
+        return found
+
+    def propagate(self) -> None:
+        """Settle the splits that the bounds of single atoms decide, as they do those on a condition already asked."""
+        while True:
+            lows: dict[int, float] = {}
+            highs: dict[int, float] = {}
+            for _ in range(2):
+                for row in self.rows:
+                    for key, factor in row.items():
+                        if key != _ONE and (most := _most(row, lows, highs, key)) < INF:
+                            if factor > 0:
+                                lows[key] = max(lows.get(key, -INF), -(most // factor))
+                            else:
+                                highs[key] = min(highs.get(key, INF), most // -factor)
+            splits = [
+                [case for case in cases if all(_most(row, lows, highs) >= 0 for row in case)] for cases in self.splits
+            ]
+            self.splits = [cases for cases in splits if len(cases) > 1]
+            if len(self.splits) == len(splits):
+                return
+            self.rows += [row for cases in splits if len(cases) < 2 for row in (cases[0] if cases else [{_ONE: -1}])]
+
+
+def _most(row: Row, lows: dict[int, float], highs: dict[int, float], skipped: int = _ONE) -> float:
+    total: float = row[_ONE]
+    for key, factor in row.items():
+        if key not in (_ONE, skipped):
+            total += factor * (highs.get(key, INF) if factor > 0 else lows.get(key, -INF))
+    return total
 
 
 def _equal(a: Number, b: Number) -> Case:

@@ -10,7 +10,7 @@ from cake.ir.expr import SMS, Apply, Const, Expr, Symbol, Value, leaves
 from cake.ir.launch import check_requirements, example_symbols, grid_of
 from cake.ir.node import find
 from cake.ir.program import For, Instruction, statements
-from cake.verify.limits import MAX_WITNESS_STEPS
+from cake.verify.limits import MAX_SEARCH_STEPS, MAX_WITNESS_STEPS
 from cake.verify.proof.endings import check_ending
 from cake.verify.proof.execution import Execution
 from cake.verify.proof.induction import settle
@@ -32,7 +32,7 @@ class Outcome:
 class Witnesses:
     def __init__(self, prepared: Prepared) -> None:
         self.prepared, self.steps = prepared, 0
-        self._context = Context()
+        self._context = Context(0)
         self._example = {name: value for name, value in prepared.program.example if isinstance(value, int)}
         self._units: dict[str, int] = {}
         """The launch constants that matter, and how much of each makes one more trip or block."""
@@ -152,6 +152,8 @@ class Witnesses:
         outcome = Outcome(None, [], True)
         for block in dict.fromkeys([(0, 0, 0), (x // self.prepared.kernel.cluster - 1, y - 1, z - 1)]):
             launch = self.prepared.launch({**symbols, **dict(zip(BLOCK, block, strict=True))})
+            solved = self._context.solved
+            self._context.most_work = solved + MAX_WITNESS_STEPS
             execution = Execution(self.prepared, launch, Precision(thorough=True), MAX_WITNESS_STEPS)
             try:
                 for state in settle(execution, execution.start(self._context.known({}, {}))):
@@ -162,7 +164,10 @@ class Witnesses:
                         raise
             except Violation as violation:
                 violation.certain &= not _rests_on_guesses(violation.given)
-                outcome.error = violation if violation.certain else None
+                forked = violation.given and violation.given.ranges
+                outcome.error = (
+                    (violation if forked else execution.barriers.root_cause(violation)) if violation.certain else None
+                )
                 outcome.doubts += [violation] * (not violation.certain)
             except Exhausted:
                 outcome.finished = False
@@ -174,13 +179,14 @@ class Witnesses:
                 - execution.control.budget
                 + 4 * sum(len(script.steps) for script in execution.scripts)
             )
-            if outcome.error:
+            self.steps += (self._context.solved - solved) // 2
+            if outcome.error or not outcome.finished:
                 break
         return outcome
 
     def smallest(self, shape: Shape, error: Violation) -> tuple[Shape, Violation]:
         """Shrink one dimension at a time while the same fault shows."""
-        limit = self.steps + MAX_WITNESS_STEPS
+        limit = self.steps + MAX_SEARCH_STEPS // 3
         for name in [name for name in shape if name in self._units]:
             unit = self._units[name]
             trips = -(-shape[name] // unit)
