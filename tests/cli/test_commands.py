@@ -56,7 +56,7 @@ def test_check_adds_register_counts_to_the_verdict(cli, file):
         ("import cake", "import cake; raise SystemExit(0)", "E002", 1),
         ("= 1.0", "= undefined", "E002", 8),
         ("= 1.0", "= block + out[0]", "E101", 8),
-        ("sm_90a", "sm_1", "E002", 3),
+        ("sm_90a", "sm_1", "E201", 3),
     ],
 )
 @pytest.mark.parametrize("command", ["check", "emit"])

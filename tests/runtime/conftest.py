@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from cake.loading import run_file
-from cake.runtime import device, driver
+from cake.runtime import device, driver, kinds
 
 CONTEXT = 0xC000
 
@@ -150,6 +150,18 @@ def use_driver(monkeypatch):
 
     yield use
     forget_devices()
+
+
+@pytest.fixture
+def torch_on_fake(fake, monkeypatch):
+    """torch, with its CPU tensors passing for tensors on the fake GPU, whose current stream is 77."""
+    torch = pytest.importorskip("torch")
+    streams = kinds.OWN.streams(0)._replace(current=lambda index: 77)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(kinds.TorchKind, "gpu", lambda self, array: 0)
+    monkeypatch.setattr(kinds.TorchKind, "streams", lambda self, index: streams)
+    return torch
 
 
 @pytest.fixture

@@ -87,15 +87,15 @@ def test_numpy_arrays_go_to_the_gpu_and_outputs_come_back(fake, toys):
 
 
 def test_tensor_maps_list_axes_innermost_first_and_are_kept_by_address(fake, toys):
-    wide, outs = empty(40, 128, dtype=BF16), [empty(40, 50 + 6, dtype=BF16)[:, :50] for _ in range(2)]
+    wide, outs = empty(40, 128, dtype=BF16), [empty(40, 56, dtype=BF16)[:, :48] for _ in range(2)]
     for out in outs * 3:
-        toys.copy_rows(wide[:, 8:58], out)
+        toys.copy_rows(wide[:, 8:56], out)
         assert passed(fake, fake.launches[-1])["out"] == out.address
     assert len(fake.encoded) == 3
     assert fake.encoded[0] == {
         "kind": 9,
         "address": wide.address + 16,
-        "shape": (50, 40),
+        "shape": (48, 40),
         "strides": (256,),
         "box": (64, 32),
         "swizzle": 3,
@@ -113,7 +113,8 @@ def test_the_tensor_maps_kept_are_bounded(fake, toys, monkeypatch):
 
 @pytest.mark.parametrize("rows", [0, 1])
 def test_no_row_or_one_row_needs_no_aligned_stride(fake, toys, rows):
-    toys.copy_rows(empty(rows, 5, dtype=BF16), empty(rows, 5, dtype=BF16))
+    x = DeviceArray.empty((rows, 8), BF16, steps=(1, 1))
+    toys.copy_rows(x, empty(rows, 8, dtype=BF16))
     assert len(fake.launches) == 1
 
 
@@ -140,6 +141,37 @@ def test_threads_never_launch_with_each_others_arguments(fake, toys):
         thread.join()
     seen = [(given["x"], given["out"]) for given in (passed(fake, launch) for launch in fake.launches[1:])]
     assert [seen.count((x.address, out.address)) for x, out in pairs] == [200] * 4
+
+
+def test_the_first_call_with_a_new_class_of_tensor_passes_its_address(fake, torch_on_fake, toys):
+    class Unseen(torch_on_fake.Tensor):
+        pass
+
+    x, out = (torch_on_fake.ones(8).as_subclass(Unseen) for _ in range(2))
+    toys.axpy(x, None, out, 1.0)
+    assert (passed(fake, fake.launches[0])["x"], fake.launches[0].stream) == (x.data_ptr(), 77)
+
+
+def test_a_replayed_function_launches_on_each_calls_own_tensors(fake, torch_on_fake, toys):
+    ran = []
+
+    @arrays.replayed
+    def doubled(x, y):
+        ran.append(x is y)
+        out = arrays.empty(x, x.shape)
+        toys.axpy(arrays.contiguous(x)[0], y[1], out[0], 2.0)
+        return out
+
+    tensors = [torch_on_fake.ones(2, 16) for _ in range(3)]
+    arrays.check(x=tensors[0])
+    for first, second in [(0, 0), (0, 1), (1, 2), (2, 2), (2, 0)]:
+        x, y = tensors[first], tensors[second]
+        out = doubled(x, y)
+        given = passed(fake, fake.launches[-1])
+        assert (given["x"], given["y"], given["out"]) == (x.data_ptr(), y[1].data_ptr(), out.data_ptr())
+    assert ran == [True, False] and len(fake.launches) == 5
+    with pytest.raises(ValueError, match="requires a gradient"):
+        doubled(tensors[0].requires_grad_(), tensors[1])
 
 
 def test_a_failed_launch_raises(fake, toys):

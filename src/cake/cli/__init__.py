@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from importlib import import_module
 from typing import Annotated, Any, NoReturn
 
@@ -36,7 +36,8 @@ COMMANDS = {
 """Each command's module, in the order of `cake --help`. It defines `run`, or a `typer.Typer` named `app`."""
 
 
-def build(names: Iterable[str] = COMMANDS) -> typer.Typer:
+def build(chosen: str | None) -> typer.Typer:
+    """The chosen command alone; or, for the help, every command's summary. Building options is what takes time."""
     app = typer.Typer(
         add_completion=False,
         rich_markup_mode=None,
@@ -44,9 +45,11 @@ def build(names: Iterable[str] = COMMANDS) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback(invoke_without_command=True)(_start)
-    for name in names:
+    for name in [chosen] if chosen else COMMANDS:
         module = import_module(f"cake.cli.{COMMANDS[name]}")
-        if hasattr(module, "app"):
+        if not chosen:
+            app.command(name, help=module.app.info.help if hasattr(module, "app") else module.run.__doc__)(lambda: None)
+        elif hasattr(module, "app"):
             app.add_typer(module.app, name=name)
         else:
             app.command(name)(command(module.run))
@@ -64,7 +67,7 @@ def _start(
 
 def run(arguments: Sequence[str]) -> int:
     """Run a command line in this process, and return its exit status."""
-    app = build(arguments[:1] if arguments and arguments[0] in COMMANDS else COMMANDS)
+    app = build(next((word for word in arguments if word in COMMANDS), None))
     try:
         return app(list(arguments), prog_name="cake", standalone_mode=False) or 0
     except typer.Abort:

@@ -7,6 +7,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from ctypes import addressof, byref, c_uint32, c_uint64, c_void_p
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -184,29 +185,34 @@ class Plan:
             return tensor_map.storage
         slot = c_uint64()
         if isinstance(parameter, Tensor):
-            self.setters_of[parameter.name].append(lambda address: setattr(slot, "value", address))
+            self.setters_of[parameter.name].append(partial(setattr, slot, "value"))
         else:
             typed = np.ctypeslib.as_array(slot).reshape(1).view(parameter.dtype.storage)
             typed[0] = self.symbols[parameter.name]
-            self.setters_of[parameter.name].append(lambda value: typed.__setitem__(0, value))
+            self.setters_of[parameter.name].append(partial(typed.__setitem__, 0))
         return slot
 
     def _setter(self, argument: Tensor | Symbol) -> Setter:
         setters = self.setters_of[argument.name]
-        checked = isinstance(argument, Tensor) and 0 not in shape_of(argument, self.symbols)
-        alignment = self.alignment.get(argument.name, 1) if checked else 1
+        if isinstance(argument, Symbol):
 
-        def set_value(value: Any) -> None:
-            if isinstance(argument, Symbol):
-                value = scalar_value(argument, value)
-            elif value % alignment:
+            def set_scalar(given: Any) -> None:
+                value = scalar_value(argument, given)
+                for setter in setters:
+                    setter(value)
+
+            return set_scalar
+        alignment = 1 if 0 in shape_of(argument, self.symbols) else self.alignment.get(argument.name, 1)
+
+        def set_address(address: int) -> None:
+            if address % alignment:
                 raise ValueError(
-                    f"`{argument}` must start at a multiple of {alignment} bytes, not {value:#x}: pass a fresh copy"
+                    f"`{argument}` must start at a multiple of {alignment} bytes, not {address:#x}: pass a fresh copy"
                 )
             for setter in setters:
-                setter(value)
+                setter(address)
 
-        return set_value
+        return set_address
 
     def _set_scratch(self, address: int) -> None:
         for offset, setter in self.scratch:
