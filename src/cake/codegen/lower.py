@@ -101,7 +101,8 @@ def _emit_body(out: Writer, body: Body, entered: set[Role]) -> None:
             with out.block(f'_Pragma("unroll 1") while ({out.expr(statement.condition)})'):
                 _emit_body(out, statement.body, entered)
         elif isinstance(statement, If):
-            with out.block(f"if ({out.expr(statement.condition)})"):
+            condition = out.expr(statement.condition)
+            with out.block(f"if (__builtin_expect({condition}, 0))" if statement.rare else f"if ({condition})"):
                 _emit_body(out, statement.body, entered)
             if statement.otherwise:
                 out.where = NOWHERE

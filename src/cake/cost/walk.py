@@ -115,7 +115,7 @@ class Walker(Threads):
         try:
             condition = self.value(branch.condition)
         except KeyError:
-            taken = min(1.0, sum(self._guess(branch, "branch", BRANCH_ODDS)))
+            taken = min(1.0, sum(self._guess(branch, "branch", 0 if branch.rare else BRANCH_ODDS)))
             arms = [(before, taken), (before, 1 - taken)]
         else:
             arms = [(self._narrowed(condition), 1.0)]

@@ -147,6 +147,8 @@ class If(Statement):
     condition: Expr
     body: Body
     otherwise: Body = ()
+    rare: bool = False
+    """A hint that `body` is seldom run. It changes no result."""
 
     def check(self) -> None:
         check_condition(self.condition)

@@ -88,19 +88,22 @@ def repeat_while(condition: Callable[[], Any]) -> Iterator[None]:
 
 
 @contextmanager
-def _branch(condition: Expr, **changes: Any) -> Iterator[None]:
+def _branch(condition: Expr, rare: bool = False, **changes: Any) -> Iterator[None]:
     check_condition(condition)
     tracer.check_in_scope(condition)
     region, python = tracer.open_region(**changes), None if changes else python_state.Branch()
     yield
-    tracer.append(If(condition, tracer.close_region(region), where=region.where))
+    tracer.append(If(condition, tracer.close_region(region), rare=rare, where=region.where))
     if python:
         python.close()
 
 
-def when(condition: Any) -> AbstractContextManager[None]:
-    """`with cake.when(x > 0):` runs its body in the threads where the condition holds."""
-    return _branch(as_expr(condition))
+def when(condition: Any, *, rare: bool = False) -> AbstractContextManager[None]:
+    """`with cake.when(x > 0):` runs its body in the threads where the condition holds.
+
+    A `rare` body is compiled out of the way, and left out of estimates if the condition depends on data.
+    """
+    return _branch(as_expr(condition), rare)
 
 
 @contextmanager
