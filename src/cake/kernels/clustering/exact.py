@@ -11,7 +11,7 @@ from cake.kernels.portable import EVERY_TARGET
 B, N, K, D = cake.dims("B N K D")
 Element, Real = cake.OneOf(f32, f64, bf16, f16), cake.OneOf(f32, f64)
 EXAMPLE = {"B": 2, "N": 65536, "K": 256, "D": 64}
-SPAN = 8
+SPAN, STRIPES = 8, 16
 
 
 def real_type(dtype: DType) -> DType:
@@ -56,13 +56,21 @@ def least_in_warp(value: Any, index: Any) -> tuple[Any, Any]:
     return least, cake.warp_reduce("min", cake.where(value == least, index, 2**31 - 1))
 
 
-def nearest_by_warp(x: Tensor, centroids: Tensor, batch: Any, row: Any, metric: str) -> Any:
-    """One point's label, found by a warp whose lanes share out the centroids."""
-    best, label = cake.var(math.inf, f64), cake.var(0)
-    for candidate in cake.range(cake.lane(), centroids.shape[1], 32):
-        distance = distances(x, centroids, batch, [row], candidate, 1, metric)[0].regs[0].to(f64)
-        label.set(cake.where(distance < best, candidate, label))
-        best.set(cake.minimum(distance, best))
+def stripe_bit(centroid: Any) -> Any:
+    """Runs of 128 centroids are dealt out in turn to the stripes, so that a mask can say roughly where to search."""
+    return 1 << centroid // 128 % STRIPES
+
+
+def nearest_by_warp(x: Tensor, centroids: Tensor, batch: Any, row: Any, metric: str, stripes: Any = -1) -> Any:
+    """One point's nearest centroid in these stripes, found by a warp whose lanes take four centroids each."""
+    best, label, k = cake.var(math.inf, f64), cake.var(0), centroids.shape[1]
+    for base in cake.range(0, k, 128):
+        first = base + 4 * cake.lane()
+        with cake.when((stripes & stripe_bit(base) != 0) & (first < k)):
+            for nth, distance in enumerate(distances(x, centroids, batch, [row], first, 4, metric)[0].to(f64).regs):
+                nearer = (distance < best) & (first + nth < k)
+                label.set(cake.where(nearer, first + nth, label))
+                best.set(cake.where(nearer, distance, best))
     return least_in_warp(best, label)[1]
 
 

@@ -9,13 +9,14 @@ from typing import Any
 
 import cake
 from cake import Layout, Out, Strided, Tensor, Tile, View, bf16, f16, f32, i32, tune
-from cake.kernels.clustering.exact import nearest_by_warp, require_whole_vectors
+from cake.kernels.clustering.exact import STRIPES, nearest_by_warp, require_whole_vectors, stripe_bit
 
 B, N, K, D, PARTS = cake.dims("B N K D S")
 Half = cake.OneOf(bf16, f16)
 EXAMPLE = {"B": 3, "N": 2816, "K": 768, "D": 352}
 DEPTH = 64
 TOLERANCE = 1e-4
+SEVERAL = 1 << STRIPES
 
 
 def uncertainty(square: Any, d: Any, metric: str) -> tuple[Any, Any]:
@@ -29,49 +30,53 @@ def uncertainty(square: Any, d: Any, metric: str) -> tuple[Any, Any]:
     return error * square, (0.5 - error * (1 / TOLERANCE)) * square if metric == "l2" else square + math.inf
 
 
+def joined(best: Any, suspects: Any, score: Any, its_suspects: Any, margin: Any) -> Any:
+    """Where the winner of two contests may lie: a `stripe_bit` for each contender, and `SEVERAL` if it has a rival."""
+    clear = cake.where(score > best, its_suspects, suspects)
+    return cake.where(abs(score - best) <= margin, suspects | its_suspects | SEVERAL, clear)
+
+
 class Contest:
-    """A running argmax that also counts the scores too close to the best to be told from it."""
+    """A running argmax that also remembers where there are scores too close to the best to be told from it."""
 
     def __init__(self, layout: Layout) -> None:
-        self.argmax = cake.RunningArgmax(layout)
-        self.rival = self.argmax.best.copy()
+        self._argmax = cake.RunningArgmax(layout)
+        self._suspects = cake.zeros(i32, self._argmax.best.layout)
 
     def update(self, scores: Tile, first_col: Any, margin: Tile, matters_from: Tile) -> None:
-        top = scores.fold("max", 1, chains=2)
-        self.rival.set(cake.maximum(self.rival, cake.where(top > self.argmax.best, self.argmax.best, top)))
+        top, narrow = scores.fold("max", 1, chains=2), scores.layout.resized(1, 8)
+        here = cake.full(i32, top.layout, stripe_bit(first_col))
         first_row, second_row = (top > matters_from).regs
-        with cake.when(cake.ballot(first_row | second_row) != 0):
-            narrow = scores.layout.resized(1, 8)
-            floor, close = (
-                (top - margin).relabel(narrow.with_extent(1, "partial")).broadcast_to(narrow),
-                cake.zeros(f32, narrow),
-            )
+        with cake.when(cake.ballot(first_row | second_row) != 0, rare=True):
+            floor, close = (top - margin).relabel(narrow.with_extent(1, "partial")), cake.zeros(f32, narrow)
             for col in range(0, scores.shape[1], 8):
-                close.set(cake.where(scores[:, col : col + 8] >= floor, close + 1, close))
-            crowded = close.fold("add", 1).relabel(top.layout) > 1
-            self.rival.set(cake.where(crowded, cake.maximum(self.rival, top), self.rival))
-        self.argmax.update(scores, first_col, chains=2)
+                close.set(cake.where(scores[:, col : col + 8] >= floor.broadcast_to(narrow), close + 1, close))
+            here |= cake.where(close.fold("add", 1).relabel(top.layout) > 1, SEVERAL, 0)
+        self._suspects.set(joined(self._argmax.best, self._suspects, top, here, margin))
+        self._argmax.update(scores, first_col, chains=2)
 
     def result(self, margin: Tile) -> tuple[Tile, Tile, Tile]:
-        """Each row's best score, its column, and a count of contenders that is above 1 if there are several."""
-        best, col = self.argmax.result()
-        own, rival = (cake.where(score >= best - margin, 1.0, 0.0) for score in (self.argmax.best, self.rival))
-        return best, col, (own + rival).across_lanes("add")
+        """Each row's best score, its column, and its suspects."""
+        best, suspects = self._argmax.best, self._suspects
+        for bit in (1, 2):
+            other = cake.shuffle(best, xor=bit)
+            suspects = joined(best, suspects, other, cake.shuffle(suspects, xor=bit), margin)
+            best = cake.maximum(best, other)
+        return *self._argmax.result(), suspects
 
 
-def settle(
-    x: Tensor, centroids: Tensor, labels: Tensor, batch: Any, row: Any, guess: Any, doubt: Any, metric: str
-) -> None:
-    """Store each lane's label. For a lane in doubt, the whole warp first searches again."""
-    label = cake.var(guess)
-    pending = cake.var(cake.ballot(doubt & (row < x.shape[1])))
-    trips = cake.repeat_while(lambda: pending != 0)
-    for _ in trips:
-        owner = 31 - cake.leading_zeros(pending)
-        exact = nearest_by_warp(x, centroids, batch, cake.shuffle(row, lane=owner), metric)
-        label.set(cake.where(cake.lane() == owner, exact, label))
-        pending &= cake.ballot(cake.lane() < owner)
-    labels[batch, row] = label
+def settle(x: Tensor, centroids: Tensor, batch: Any, row: Any, guess: Any, suspects: Any, metric: str) -> Any:
+    """Each lane's label. For a lane with several suspects, the whole warp searches their stripes again."""
+    label, pending = cake.var(guess), cake.var(cake.ballot((suspects & SEVERAL != 0) & (row < x.shape[1])))
+    with cake.when(pending != 0, rare=True):
+        trips = cake.repeat_while(lambda: pending != 0)
+        for _ in trips:
+            owner = 31 - cake.leading_zeros(pending)
+            its_row, stripes = (cake.shuffle(value, lane=owner) for value in (row, suspects))
+            exact = nearest_by_warp(x, centroids, batch, its_row, metric, stripes)
+            label.set(cake.where(cake.lane() == owner, exact, label))
+            pending &= cake.ballot(cake.lane() < owner)
+    return label
 
 
 def fill(view: View, tensor: Tensor, at: tuple[Any, Any, Any], slot: Any, aligned: bool) -> None:
@@ -191,15 +196,16 @@ def search_centroids(
         # Four lanes hold the same two rows: the first two take one each.
         margin, matters_from = uncertainty(square, d, metric)
         turn = cake.lane() % 4
-        best, label, contenders, square, matters_from, row = (
+        best, label, suspects, square, matters_from, row = (
             cake.where(turn == 0, *pair.regs)
             for pair in (*contest.result(margin), square, matters_from, first + 64 * me + cake.row_index(layout))
         )
         row = cake.where(turn < 2, row, n)
         if labels is not None:
-            settle(x, centroids, labels, batch, row, label, (best > matters_from) & (contenders > 1), metric)
+            doubts = cake.where(best > matters_from, suspects, 0)
+            labels[batch, row] = settle(x, centroids, batch, row, label, doubts, metric)
         if partial is not None:
-            findings = cake.from_regs(f32, cake.private(4), [best, label.bitcast(f32), contenders, square])
+            findings = cake.from_regs(f32, cake.private(4), [best, label.bitcast(f32), suspects.bitcast(f32), square])
             partial.store(findings, at=(batch, part, row, 0))
 
 
@@ -221,25 +227,23 @@ def merge_parts(
     block = cake.grid(batches * cake.cdiv(n, 32))
     with team:
         batch, row = block // cake.cdiv(n, 32), block % cake.cdiv(n, 32) * 32 + cake.thread() // 4
-        best, rival, label = cake.var(-math.inf), cake.var(-math.inf), cake.var(0)
+        best, label, suspects = cake.var(-math.inf), cake.var(0), cake.var(0)
+        cake.grid_wait()
+        margin, matters_from = uncertainty(partial[batch, 0, row, 3], d, metric)
 
-        def meet(score: Any, its_rival: Any, col: Any) -> None:
-            rival.set(cake.maximum(cake.maximum(rival, its_rival), cake.minimum(score, best)))
+        def meet(score: Any, col: Any, its_suspects: Any) -> None:
+            suspects.set(joined(best, suspects, score, its_suspects, margin))
             label.set(cake.where((score > best) | ((score == best) & (col < label)), col, label))
             best.set(cake.maximum(score, best))
 
-        cake.grid_wait()
-        square = partial[batch, 0, row, 3]
-        for first in cake.range(0, partial.shape[1], 16):
-            parts = [first + 4 * nth + cake.lane() % 4 for nth in range(4)]
-            for findings in [partial.load(cake.private(4), at=(batch, at, row, 0), other=-math.inf) for at in parts]:
-                score, col, contenders, _ = findings.regs
-                meet(score, cake.where(contenders > 1, score, -math.inf), cake.maximum(col.bitcast(i32), 0))
+        for first in cake.range(0, partial.shape[1], 32):
+            parts = [first + 4 * nth + cake.lane() % 4 for nth in range(8)]
+            for findings in [partial.load(cake.private(4), at=(batch, at, row, 0), other=math.nan) for at in parts]:
+                meet(findings.regs[0], findings.regs[1].bitcast(i32), findings.regs[2].bitcast(i32))
         for bit in (1, 2):
-            meet(*(cake.shuffle(value, xor=bit) for value in (best, rival, label)))
-        margin, matters_from = uncertainty(square, d, metric)
-        doubt = (best > matters_from) & (rival >= best - margin)
-        settle(x, centroids, labels, batch, cake.where(cake.lane() % 4 == 0, row, n), label, doubt, metric)
+            meet(*(cake.shuffle(value, xor=bit) for value in (best, label, suspects)))
+        own_row, doubts = cake.where(cake.lane() % 4 == 0, row, n), cake.where(best > matters_from, suspects, 0)
+        labels[batch, own_row] = settle(x, centroids, batch, own_row, label, doubts, metric)
 
 
 @cake.program(target="sm_90a", name="kmeans-assign-fused", example=EXAMPLE)
