@@ -13,6 +13,7 @@ import pytest
 from cake.evolve import briefing, measuring, study
 from cake.evolve.cases import make_case
 from cake.evolve.contracts import find_contract
+from cake.evolve.harness import Change, Harness
 from cake.evolve.records import Candidate, Measurement, Refusal, Screening
 from cake.evolve.sandbox import trace_candidate
 from cake.evolve.screening import screen
@@ -185,3 +186,10 @@ def test_h18_a_worker_is_replaced_after_a_crash_or_a_hang(fault):
     with pytest.raises(WorkerLost):
         perform(Task("gpu", fault, 0.5))
     assert perform(Task("gpu", os.getpid, 60)) != before and not Path(f"/proc/{before}").exists()
+
+
+def test_a_check_that_breaks_refuses_one_candidate_and_not_the_run(setup, seed):
+    broken = Harness().with_change(Change("rule", "broken", "def check(subject): return 1 / 0"))
+    assert [(found.code, found.route) for found in errors(replace(setup, harness=broken), seed)] == [
+        ("internal", "verifier")
+    ]

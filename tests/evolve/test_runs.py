@@ -184,3 +184,9 @@ def test_a_run_refuses_another_schema_a_second_process_and_another_workload(cli,
 def test_wrong_usage_leaves_nothing_behind(cli, contract_file, arguments, complaint):
     finished = cli("evolve", *arguments)
     assert finished.status == 2 and complaint in finished.err and not Path("runs").exists()
+
+
+def test_a_run_does_not_overwrite_a_users_file(cli, contract_file):
+    Path("best.py").write_text("mine")
+    assert "would overwrite" in cli("evolve", contract_file, "--run", ".").err
+    assert Path("best.py").read_text() == "mine"

@@ -58,7 +58,9 @@ def documents(run: Run) -> dict[str, str]:
 
 
 def _contract(workload: Workload) -> str:
-    shown = {"reference": {"Reference": [workload.reference], "Error": [workload.error]}}
+    shown: dict[str, dict[str, list[Any]]] = {
+        "reference": {"Reference": [workload.reference], "Error": [workload.error]}
+    }
     shown["inputs"] = {"Inputs": list(workload.inputs.values())}
     sources = {
         title: "\n\n".join(dict.fromkeys(text for function in functions for text in _sources(function))).strip()

@@ -88,8 +88,8 @@ def _executed(source: str, file: str) -> ModuleType:
 
 
 def _workload_in(module: ModuleType, name: str, where: str) -> Workload:
-    values = {**dict(enumerate(getattr(module, "WORKLOADS", ()))), **vars(module)}
-    found = {item.name: item for item in values.values() if isinstance(item, Workload)}
+    values = vars(module)
+    found = {item.name: item for item in [*values.get("WORKLOADS", ()), *values.values()] if isinstance(item, Workload)}
     chosen = found.get(name) or values.get(name) if name else next(iter(found.values())) if len(found) == 1 else None
     if not isinstance(chosen, Workload):
         advice = f"add `:name` to choose among {', '.join(found)}" if found else "it defines no `cake.Workload`"

@@ -186,7 +186,9 @@ def describe_outcome(document: dict[str, Any]) -> str:
     if "stopped" in document:
         lines.append(f"stopped: {document['stopped']}")
     if not best:
-        return "\n".join([*lines, "No candidate met the contract."])
+        findings = [Finding(**found) for each in document["candidates"][:1] for found in each["findings"]]
+        faults = [f"The first failed with {found.describe()}" for found in findings if found.severity == "error"]
+        return "\n".join([*lines, "No candidate met the contract.", *faults[:1]])
     lines.append(f"best: candidate {best['id']}, written to {best['file']}")
     if best["measured"]:
         against = (

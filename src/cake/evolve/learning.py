@@ -63,9 +63,9 @@ class Learner:
         if not name.isidentifier():
             raise ValueError(f"a change is named after its file, and {name!r} is not a Python name")
         try:
-            body = text if kind in ("rule", "primitive") else json.loads(text)
+            body: Any = text if kind in ("rule", "primitive") else json.loads(text)
             trials = deriving.trials_of(Tactic(name=name, **body), self.samples) if kind == "tactic" else []
-        except (ValueError, TypeError) as problem:
+        except (ValueError, TypeError, AttributeError) as problem:
             raise ValueError(f"`{name}` is not a {kind} in JSON: {problem}") from None
         if kind == "tactic":
             names = [f"{before.name}>{after.entry.id}" for before, after, _ in trials[::2]]

@@ -15,7 +15,7 @@ from cake.evolve.evaluator import Evaluator, write_best
 from cake.evolve.harness import Harness
 from cake.evolve.proposers import Proposer
 from cake.evolve.records import Arm, Candidate
-from cake.evolve.store import Entry, Run, Setup
+from cake.evolve.store import FILE, Entry, Run, Setup
 
 GENERATION, GAIN = 12, 0.01
 
@@ -39,6 +39,9 @@ def start(
     """A new run. Without a seed it is a clean start: the library can be neither imported nor copied."""
     audit(contract.workload)
     first, modules = read_seed(seed, contract.file if seed == contract.workload.seed else "") if seed else (None, {})
+    for name in ["best.py", "best.cu", *(f"{each}.py" for each in [*modules, *harness.modules])]:
+        if (folder / name).exists() and not (folder / FILE).exists():
+            raise ValueError(f"a run would overwrite {folder / name}: choose another folder")
     forbidden = None if seed else similarity.library_fingerprints() if arm == "ir" else {}
     setup = Setup(contract, arm, harness, modules, forbidden)
     return Run.create(folder, setup, seed=first and asdict(first), **settings)

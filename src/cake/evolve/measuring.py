@@ -17,6 +17,7 @@ from cake.evolve.records import Finding, Measurement, Refusal
 from cake.evolve.screening import bind_contract
 from cake.evolve.store import Setup
 from cake.evolve.workers import WorkerLost, alone_on_the_gpu
+from cake.ir.diagnostics import ScheduleError
 from cake.ir.launch import Symbols, shape_of
 from cake.ir.serialize import from_json
 from cake.runtime import timing
@@ -211,6 +212,8 @@ def measure(setup: Setup, survivors: Sequence[Survivor], fresh: bool = False) ->
                 ready[at] = launchers[0], bench.check(launchers)
             except Refusal as refusal:
                 results[at] = refused(refusal)
+            except ScheduleError as refusal:
+                results[at] = Measurement("failed", tuple(Finding.of("gpu", found) for found in refusal.diagnostics))
         timed = bench.time([launcher for launcher, _ in ready.values()]) if ready else []
     except (DeviceError, MemoryError, ValueError, RuntimeError) as problem:
         raise WorkerLost(str(problem).splitlines()[0]) from None

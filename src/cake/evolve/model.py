@@ -109,7 +109,8 @@ class Draft:
         self._screened: dict[str, Screening] = {}
         self.source = parent.text if parent else ""
         self.submitted: Candidate | None = None
-        self.tools = [self.read_reference, self.write, self.edit, self.check, self.estimate, self.submit]
+        self.tools: list[Callable[..., str]] = [self.read_reference, self.write, self.edit]
+        self.tools += [self.check, self.estimate, self.submit]
 
     def read_reference(self, name: str) -> str:
         """Read REFERENCE.md (how a candidate is written), TACTICS.md, CONTRACT.md, or `draft`."""
@@ -151,7 +152,9 @@ class Draft:
 
     def candidate(self, note: str) -> Candidate | None:
         parent = self._parent
-        candidate = Candidate(self.source, self._entry, parent=parent and parent.id, proposer="model", note=note[:200])
+        candidate = Candidate(
+            self.source, self._entry, parent=parent.id if parent else None, proposer="model", note=note[:200]
+        )
         known = (parent and parent.text == self.source) or self._evaluator.run.find(candidate)
         return None if known or not self.source.strip() else candidate
 

@@ -61,7 +61,10 @@ class Finding:
 
     def describe(self, source: str = "") -> str:
         lines = [f"{self.severity}[{self.code}] at {self.stage}: {self.message}"]
-        lines += [f"  line {self.line}: {text.strip()}" for text in source.splitlines()[self.line - 1 : self.line]]
+        if self.line:
+            lines.append(
+                ": ".join([f"  line {self.line}", *map(str.strip, source.splitlines()[self.line - 1 : self.line])])
+            )
         lines += [f"  {key}: {value}" for key, value in self.details.items()]
         return "\n".join(lines + [f"  fix: {self.fix}"] * bool(self.fix))
 

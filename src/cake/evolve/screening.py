@@ -17,7 +17,7 @@ from cake.ir.launch import Symbols, bind
 from cake.ir.program import Program
 from cake.ir.resources import Tensor
 from cake.ir.serialize import to_json
-from cake.runtime.compiler import compile_program
+from cake.runtime.compiler import ToolError, compile_program
 from cake.runtime.memory import dense_strides
 from cake.simulate.run import simulate
 from cake.targets import target_named
@@ -34,6 +34,12 @@ def screen(setup: Setup, candidate: Candidate) -> Screening:
     except Refusal as refusal:
         result.findings += refusal.findings
         result.status = "wrong" if refusal.findings[0].stage == "simulate" else "refused"
+    except (ToolError, ImportError, OSError):
+        raise
+    except Exception as problem:  # One candidate that breaks a check must not end the run, and every resume of it.
+        message = f"a check broke on this candidate: {type(problem).__name__}: {problem}"
+        result.findings.append(Finding("verify", "internal", message, route="verifier"))
+        result.status = "refused"
     result.findings = [found for at, found in enumerate(result.findings) if found not in result.findings[:at]]
     return result
 

@@ -70,6 +70,8 @@ def evolve_workload(
             run = Run(folder)
             if run.setup.contract.name != contract.name:
                 raise ValueError(f"{folder} is a run of `{run.setup.contract.name}`, not of `{contract.name}`")
+            if seed not in (None, "none") or harness:
+                tell("A resumed run keeps the seed and the harness that it began with.")
             if run.setup.contract.source != contract.source:
                 tell("The contract has changed since this run began. The run keeps the text that it began with.")
         else:

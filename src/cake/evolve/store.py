@@ -37,7 +37,7 @@ CREATE TABLE findings (
     route TEXT, details TEXT);
 CREATE TABLE measurements (
     candidate INTEGER REFERENCES candidates, purpose TEXT, created REAL, status TEXT, time_us REAL, baseline TEXT,
-    baseline_us REAL, error REAL, card TEXT, method TEXT, samples_us TEXT, UNIQUE (candidate, purpose));
+    baseline_us REAL, error REAL, card TEXT, method TEXT, samples_us TEXT);
 CREATE TABLE tokens (created REAL, model TEXT, input INTEGER, output INTEGER);
 """
 
@@ -200,12 +200,11 @@ class Run:
             self._add_findings(id, findings)
 
     def measured(self, purpose: str, results: dict[int, Measurement]) -> None:
-        """`purpose` is `search`, or `confirm` for the second measurement that a winner needs."""
+        """`purpose` is `search`, or `confirm` for the second measurement that a winner needs. The latest counts."""
         with self._db:
             for id, measurement in results.items():
                 row = {**vars(measurement), "candidate": id, "purpose": purpose, "created": time.time()}
                 self._add_findings(id, row.pop("findings"))
-                self._db.execute("DELETE FROM measurements WHERE candidate = ? AND purpose = ?", (id, purpose))
                 self._insert("measurements", row)
                 self._db.execute("UPDATE candidates SET status = ? WHERE id = ?", (measurement.status, id))
 

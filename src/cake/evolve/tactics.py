@@ -24,6 +24,10 @@ class Tactic:
     gain: float | None = None
     """The median speed-up that it was measured to give."""
 
+    def __post_init__(self) -> None:
+        # In a JSON file, 4 and true mean what "4" and "True" do.
+        self.parameters.update({name: str(value) for name, value in self.parameters.items()})
+
     def suits(self, bottleneck: str) -> bool:
         return not self.bottlenecks or any(word in bottleneck for word in self.bottlenecks)
 
@@ -42,7 +46,8 @@ class Tactic:
         for node in ast.walk(ast.parse(source)) if self.call else ():
             if not (isinstance(node, ast.Call) and getattr(node.func, "attr", "") == self.call):
                 continue
-            given = {**dict(enumerate(node.args)), **{keyword.arg: keyword.value for keyword in node.keywords}}
+            given: dict[object, ast.expr] = {keyword.arg: keyword.value for keyword in node.keywords}
+            given.update(enumerate(node.args))
             old = given.get(self.argument)
             last = old or max(given.values(), key=lambda each: (each.end_lineno, each.end_col_offset), default=None)
             if last is None or (old is None and ("{}" in self.value or isinstance(self.argument, int))):

@@ -75,7 +75,8 @@ def trace_call(schedule: Schedule, call: dict[str, Any], request: dict[str, Any]
         raise TypeError(
             f"the contract's arguments are {', '.join(call)}, but `{schedule.name}` takes {', '.join(declared)}"
         )
-    shape, dtypes = {}, dict.fromkeys(tensors)
+    shape: dict[str, Any] = {}
+    dtypes = dict.fromkeys(tensors)
     for theirs, ours in zip(call if by_name else declared, call, strict=True):
         given = call[ours]
         if (theirs in tensors) != isinstance(given, list) or (

@@ -83,6 +83,7 @@ def serve(descriptor: int, parent: int) -> None:
 
     threading.Thread(target=leave_with_parent, daemon=True).start()
     pipe = Connection(descriptor)
+    reply: tuple[Any, Exception | None]
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             request = pipe.recv_bytes()

@@ -1,0 +1,20 @@
+import runpy
+from pathlib import Path
+
+import pytest
+
+from cake.evolve.contracts import read_seed
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def test_the_tutorial_goes_from_a_contract_to_exported_cuda(cli, tmp_path):
+    best = cli("evolve", EXAMPLES / "rmsnorm/contract.py", "--budget", 1, "--run", tmp_path, "--json").json["best"]
+    assert cli("export", best["file"], "-o", tmp_path / "cuda").status == 0
+    assert any("add_rmsnorm" in path.read_text() for path in (tmp_path / "cuda").rglob("*.cu"))
+
+
+def test_the_demo_labels_the_digits(tmp_path):
+    pytest.importorskip("sklearn")
+    (tmp_path / "best.py").write_text(read_seed("kmeans-assign")[0].source)
+    assert runpy.run_path(str(EXAMPLES / "demo.py"))["label_digits"](tmp_path / "best.py")
