@@ -66,6 +66,7 @@ from cake.language.products import mma, wgmma, wgmma_wait
 from cake.language.shared import View, copy_commit, copy_wait, shared, store_commit, store_wait
 from cake.language.signature import OneOf, dims, tune
 from cake.language.softmax import RunningSoftmax
+from cake.language.tensor_memory import tcgen05_commit, tcgen05_mma, tensor_memory
 from cake.language.tensors import InOut, Out, Strided, Tensor, scratch
 from cake.language.tiles import (
     blocked,
@@ -181,7 +182,8 @@ __all__ = [
     "sync_cluster",
     "sync_warp",
     "tanh",
-    "target",
+    "target", "tcgen05_commit", "tcgen05_mma",
+    "tensor_memory",
     "tf32",
     "thread",
     "tune",

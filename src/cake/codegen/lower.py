@@ -9,7 +9,7 @@ from cake.instructions.ctext import asm, c_type
 from cake.ir.diagnostics import NOWHERE
 from cake.ir.expr import Symbol
 from cake.ir.program import Body, For, If, Instruction, Kernel, Program, RoleRegion, While
-from cake.ir.resources import Role, Tensor
+from cake.ir.resources import Role, Tensor, TensorMemory
 
 PRELUDE = """\
 typedef signed char i8; typedef short i16; typedef long long i64;
@@ -63,7 +63,8 @@ def _emit_kernel(out: Writer) -> None:
         out.line("extern __shared__ __align__(1024) u8 shared_memory[];")
         out.line("const u32 shared = __cvta_generic_to_shared(shared_memory);")
     for buffer in kernel.buffers:
-        out.line(f"const u32 buffer_{buffer} = shared + {buffer.offset};")
+        if not isinstance(buffer, TensorMemory):
+            out.line(f"const u32 buffer_{buffer} = shared + {buffer.offset};")
     for barrier in kernel.barriers:
         out.line(f"const u32 barrier_{barrier} = shared + {barrier.offset};")
     # The shuffle tells ptxas that a warp agrees on its role; without it, wgmmas are serialized.

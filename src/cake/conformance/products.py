@@ -8,6 +8,7 @@ import cake
 from cake import DType, Out, Tensor, bf16, e4m3, e5m2, f16, f32, tf32
 from cake.conformance.example import Expect, example
 from cake.conformance.registers import TARGET, one_team
+from cake.targets import targets_with
 
 M, N, K = cake.dims("M N K")
 
@@ -118,3 +119,39 @@ def warp_product(
 def _warp_product(rng: np.random.Generator, cols: int, **_: Any) -> list[Any]:
     a, b = _operands(rng, 64, 64, 64)
     return [a, b, Expect(1 + a @ b[8 : 8 + cols].T, f32)]
+
+
+@cake.schedule(target=targets_with("tcgen05"), static=[M, N, K])
+def tensor_memory_product(
+    a: Tensor[f32, M, K],
+    b: Tensor[f32, N, K],
+    out: Out[f32, M, N],
+    *,
+    dtype: DType = bf16,
+    swizzle: int = 128,
+    stored: str = "rows",
+) -> None:
+    team = one_team(4)
+    sums, summed = cake.tensor_memory(out.shape[1], stages=2), cake.barrier("summed")
+    with team:
+        left, right = (_staged(operand, dtype, swizzle, stored == "cols") for operand in (a, b))
+        sums[1].store(cake.full(f32, cake.blocked(128, out.shape[1], across=1), 1))
+        cake.fence()
+        team.sync()
+        with cake.leader():
+            cake.tcgen05_mma(sums[1], left, right.T)
+            cake.tcgen05_commit(summed)
+        summed.wait(0)
+        out.store(sums[1].load(), at=(0, 0))
+
+
+@example(
+    tensor_memory_product,
+    *(
+        {"dtype": dtype, "swizzle": swizzle, "stored": stored}
+        for dtype, swizzle, stored in [(bf16, 128, "rows"), (f16, 64, "cols"), (tf32, 128, "rows"), (e4m3, 32, "rows")]
+    ),
+)
+def _tensor_memory_product(rng: np.random.Generator, **_: Any) -> list[Any]:
+    a, b = _operands(rng, 128, 64, 64)
+    return [a, b, Expect(1 + a @ b.T, f32)]

@@ -1,6 +1,19 @@
 """The vocabulary: one class an instruction, one file a family. Importing a family registers its classes."""
 
-from cake.instructions import cp_async, debug, global_memory, mma, scalar, shared_memory, sync, tile, tma, warp, wgmma
+from cake.instructions import (
+    cp_async,
+    debug,
+    global_memory,
+    mma,
+    scalar,
+    shared_memory,
+    sync,
+    tcgen05,
+    tile,
+    tma,
+    warp,
+    wgmma,
+)
 
 __all__ = [
     "cp_async",
@@ -10,6 +23,7 @@ __all__ = [
     "scalar",
     "shared_memory",
     "sync",
+    "tcgen05",
     "tile",
     "tma",
     "warp",

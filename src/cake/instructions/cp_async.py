@@ -10,7 +10,7 @@ import numpy as np
 from cake.instructions.access import vector_length
 from cake.instructions.ctext import asm, lookup, total
 from cake.instructions.global_memory import global_addresses
-from cake.instructions.shared_memory import shared_addresses
+from cake.instructions.shared_memory import check_in_shared_memory, shared_addresses
 from cake.ir.diagnostics import ALIGNMENT, FORM, SHAPE, TYPE, require
 from cake.ir.effects import Aligned, Commits, Drains, Effect, GlobalAccess, Precondition, SharedAccess
 from cake.ir.expr import TRUE, Const, Value, apply
@@ -44,6 +44,7 @@ class CopyAsync(Instruction):
 
     def check(self) -> None:
         view, tensor, layout = self.view, self.window.tensor, self.layout
+        check_in_shared_memory(view)
         require(
             tensor.dtype is view.dtype, TYPE, f"`{tensor}` holds {tensor.dtype} but `{view.buffer}` holds {view.dtype}"
         )

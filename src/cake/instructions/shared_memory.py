@@ -16,14 +16,24 @@ from cake.ir.effects import Aligned, Collective, Effect, SharedAccess
 from cake.ir.expr import Const, Expr, Value
 from cake.ir.facts import Spread
 from cake.ir.program import Instruction
-from cake.ir.resources import View
+from cake.ir.resources import TensorMemory, View
 
 if TYPE_CHECKING:
     from cake.codegen.writer import Writer
     from cake.simulate.threads import SimulatedThreads
 
 
+def check_in_shared_memory(view: View) -> None:
+    require(
+        not isinstance(view.buffer, TensorMemory),
+        FORM,
+        f"`{view.buffer}` is tensor memory, which this cannot reach",
+        "use its own `.load()` and `.store(tile)`",
+    )
+
+
 def _check_access(view: View, data: Expr) -> None:
+    check_in_shared_memory(view)
     access.check_moved(data, view.dtype, view.buffer)
     shape = access.moved_layout(data).shape
     require(

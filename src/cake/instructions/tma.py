@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from cake.instructions.ctext import asm, placeholders, total
+from cake.instructions.shared_memory import check_in_shared_memory
 from cake.ir.diagnostics import ALIGNMENT, FORM, TYPE, require
 from cake.ir.dtypes import f32, i32, i64, tf32
 from cake.ir.effects import Aligned, Commits, Delivers, Drains, Effect, GlobalAccess, Precondition, SharedAccess
@@ -36,6 +37,7 @@ def _box(view: View) -> tuple[int, int]:
 
 
 def _check_copy(view: View, window: Window) -> None:
+    check_in_shared_memory(view)
     tensor, buffer, (rows, cols) = window.tensor, view.buffer, _box(view)
     require(
         tensor.dtype is view.dtype or (tensor.dtype, view.dtype) == (f32, tf32),
@@ -231,7 +233,9 @@ def _whole_units(tensor: Tensor) -> tuple[Effect, ...]:
     what = f"the last extent of `{tensor}`, which a TMA store clips in 16-byte units,"
     if isinstance(extent, Const):
         return (Aligned(extent, unit, what),)
-    return (Precondition(apply("eq", apply("mod", extent, Const(unit)), Const(0)), f"{what} must be a multiple of {unit}"),)
+    return (
+        Precondition(apply("eq", apply("mod", extent, Const(unit)), Const(0)), f"{what} must be a multiple of {unit}"),
+    )
 
 
 @dataclass(frozen=True)

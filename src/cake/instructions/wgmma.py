@@ -54,7 +54,7 @@ def operand_effects(view: View, depth_along_cols: bool, queue: str) -> tuple[Eff
     )
 
 
-def _descriptors(out: Writer, name: str, view: View, depth_along_cols: bool, strips: int) -> list[int]:
+def descriptors(out: Writer, name: str, view: View, depth_along_cols: bool, strips: int) -> list[int]:
     """Emit the descriptor of the view's corner; give what each (strip of 64, step along K) adds to it."""
     buffer, depth = view.buffer, mma.step_depth(view.dtype)
     out.function(
@@ -165,8 +165,8 @@ class Wgmma(Instruction):
         layout, a, name = layout_of(self.target), self.a, self._function(out)
         strips, steps = layout.rows // 64, self.depth // mma.step_depth(self.b.dtype)
         with out.block():
-            b_moves = _descriptors(out, "b", self.b, self.b.transposed, 1) * strips
-            a_moves = _descriptors(out, "a", a, not a.transposed, strips) if isinstance(a, View) else []
+            b_moves = descriptors(out, "b", self.b, self.b.transposed, 1) * strips
+            a_moves = descriptors(out, "a", a, not a.transposed, strips) if isinstance(a, View) else []
             # Whatever computes these registers must come before the fence, or ptxas serializes the products.
             held = {value for _, claim, _ in out.claims(self) for value in claim.written + claim.read}
             for value in (self.target, a):

@@ -32,6 +32,8 @@ class SharedAccess(Effect):
     """What ends an asynchronous access: the barrier that counts its bytes, or the queue that it joins."""
     multicast: Expr | None = None
     """A mask of the cluster's blocks that are written, and signalled, at the same offsets."""
+    in_order: bool = False
+    """Such accesses in one thread's queue happen in the order of their instructions, so they do not race."""
 
 
 @dataclass(frozen=True)
@@ -141,6 +143,18 @@ class Drains(Effect):
     queue: str
     keep: int
     reads_only: bool = False
+
+
+@dataclass(frozen=True)
+class Signals(Effect):
+    """Later, when all that this thread has put in `queue` so far has finished, arrive once on the barrier.
+
+    One thread's signals arrive in order. With `multicast`, each block of that mask gets the arrival.
+    """
+
+    queue: str
+    barrier: BarrierRef
+    multicast: Expr | None = None
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from cake.ir.dtypes import boolean
 from cake.ir.effects import Effect
 from cake.ir.expr import Expr, Symbol, Value, is_launch_constant, is_scalar
 from cake.ir.node import Node, check_name, field_names, find
-from cake.ir.resources import Barrier, Buffer, Declared, NamedBarrier, Role, Tensor, check_index
+from cake.ir.resources import Barrier, Buffer, Declared, NamedBarrier, Role, Tensor, TensorMemory, check_index
 
 if TYPE_CHECKING:
     from cake.codegen.writer import Writer
@@ -228,7 +228,8 @@ class Kernel(Declared):
 
     @property
     def shared_bytes(self) -> int:
-        return max([0, *(buffer.end for buffer in self.buffers), *(barrier.end for barrier in self.barriers)])
+        buffers = [buffer for buffer in self.buffers if not isinstance(buffer, TensorMemory)]
+        return max([0, *(buffer.end for buffer in buffers), *(barrier.end for barrier in self.barriers)])
 
 
 @dataclass(frozen=True)

@@ -182,6 +182,36 @@ class Buffer(Declared):
         return linear ^ (linear >> 3 & self.swizzle_mask) if self.swizzle else linear
 
 
+TENSOR_MEMORY_START, TENSOR_MEMORY_LANES, TENSOR_MEMORY_COLUMNS = 1 << 18, 128, 512
+
+
+@dataclass(frozen=True)
+class TensorMemory(Buffer):
+    """Columns of Blackwell's tensor memory, whose 128 lanes are the rows. With `pair`, two blocks multiply as one.
+
+    Analyses treat it as shared memory: its addresses lie past any real ones, one column after another.
+    """
+
+    pair: bool = False
+
+    def check(self) -> None:
+        super().check()
+        column = 4 * TENSOR_MEMORY_LANES
+        plain = (self.rows, self.dtype.bits, self.swizzle, self.pad) == (TENSOR_MEMORY_LANES, 32, 0, 0)
+        placed = self.offset >= TENSOR_MEMORY_START and self.offset % column == self.stage_bytes % column == 0
+        require(plain and placed, FORM, "tensor memory holds whole columns of 128 32-bit elements")
+        needed = (self.end - TENSOR_MEMORY_START) // column
+        require(
+            needed <= TENSOR_MEMORY_COLUMNS,
+            SHAPE,
+            f"with `{self.name}`, tensor memory needs {needed} columns",
+            f"a block has {TENSOR_MEMORY_COLUMNS}: use fewer stages, or narrower accumulators",
+        )
+
+    def linear(self, row: Any, col: Any) -> Any:
+        return 4 * (col * TENSOR_MEMORY_LANES + row)
+
+
 @dataclass(frozen=True)
 class View(Node):
     """A rectangle of one stage of a buffer, in the buffer's own rows and columns; in block `peer` of the cluster."""

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from cake.ir.expr import Value
 from cake.ir.program import Body, For, If, Instruction, Kernel, Program, RoleRegion, Statement, While
-from cake.ir.resources import Tensor
+from cake.ir.resources import Tensor, TensorMemory
 
 
 def to_text(program: Program) -> str:
@@ -54,6 +54,9 @@ def _kernel(kernel: Kernel) -> Iterator[str]:
         budget = f" registers={role.registers}" if role.registers else ""
         yield f"  role {role}: {role.copies} x {role.warps} warps from {role.first}{budget}"
     for buffer in kernel.buffers:
+        if isinstance(buffer, TensorMemory):
+            yield f"  tensor_memory {buffer}: {buffer.stages} x {buffer.cols} columns" + " pair" * buffer.pair
+            continue
         yield (
             f"  buffer {buffer}: {buffer.stages} x {buffer.dtype}[{buffer.rows}, {buffer.cols}] at {buffer.offset}"
             + f" swizzle={buffer.swizzle}" * bool(buffer.swizzle)

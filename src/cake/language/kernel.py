@@ -12,7 +12,7 @@ from cake.ir.diagnostics import DECLARATION, Location, require
 from cake.ir.expr import ONE, ZERO, Const, Expr, Special, Value, apply
 from cake.ir.node import field_names
 from cake.ir.program import Body, If, Instruction, Kernel, Statement
-from cake.ir.resources import Barrier, BarrierRef, Buffer, NamedBarrier, Role
+from cake.ir.resources import Barrier, BarrierRef, Buffer, NamedBarrier, Role, TensorMemory
 from cake.language import tracer
 
 
@@ -37,6 +37,10 @@ class KernelTrace:
         self.finishers: list[Callable[[Body], None]] = []
         """Derivations that need the whole body. They may change `barriers` and add to `unneeded`."""
         self.unneeded: set[int] = set()
+        self.tensor_memory: list[TensorMemory] = []
+        self.opening: list[Statement] = []
+        self.closing: list[Statement] = []
+        """What the block does before the first sync, and after everything else."""
         self._cursors: list[Statement] = []
 
     def __enter__(self) -> None:
@@ -59,7 +63,10 @@ class KernelTrace:
         )
 
     def unique(self, name: str) -> str:
-        taken = {item.name for item in (*self.roles, *self.buffers)} | {*self.barriers, *self.named_barriers}
+        taken = {item.name for item in (*self.roles, *self.buffers, *self.tensor_memory)} | {
+            *self.barriers,
+            *self.named_barriers,
+        }
         name = tracer.identifier(name)
         return next(
             option for option in (name, *(f"{name}{n}" for n in range(2, len(taken) + 3))) if option not in taken
@@ -87,10 +94,10 @@ class KernelTrace:
             self.name,
             self.grid or (ONE, ONE, ONE),
             tuple(self.roles),
-            tuple(self.buffers),
+            (*self.buffers, *self.tensor_memory),
             tuple(self.barriers.values()),
             tuple(self.named_barriers.values()),
-            (*self._prologue(), *self._cursors, *self._placed(body), *ending),
+            (*self._prologue(), *self._cursors, *self._placed(body), *ending, *self.closing),
             self.cluster,
             self.blocks_per_sm,
             self.dependent and "dependent_launch" in tracer.program().target.features,
@@ -104,10 +111,11 @@ class KernelTrace:
             if barrier.name not in self.initialized_by_user
             for stage in range(barrier.stages)
         ]
-        if not inits:
+        if not inits and not self.opening:
             return ()
         first_thread = apply("eq", Special("block_thread"), ZERO)
         return (
+            *self.opening,
             If(first_thread, (*inits, Fence("barrier_init", where=self.where)), where=self.where),
             Sync("cluster" if self.cluster > 1 else "block", where=self.where),
         )

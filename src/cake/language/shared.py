@@ -63,8 +63,8 @@ class View:
             f"{count} {('rows', 'columns')[axis]} from {first} do not fit the {self.shape[axis]} of `{view}`",
         )
         if axis ^ view.transposed:
-            return View(replace(view, col=apply("add", view.col, first), cols=count))
-        return View(replace(view, row=apply("add", view.row, first), rows=count))
+            return type(self)(replace(view, col=apply("add", view.col, first), cols=count))
+        return type(self)(replace(view, row=apply("add", view.row, first), rows=count))
 
     def _holding(self, layout: Layout | None, at: Any) -> resources.View:
         """The part of the view that registers of this layout cover. A vector serves as a row or as a column."""
@@ -112,7 +112,7 @@ class View:
     def __getitem__(self, at: Any) -> Any:
         """A stage, by slot or number, if none is chosen yet; else one element."""
         if self._needs_stage:
-            return View(replace(self._ir, stage=as_expr(getattr(at, "stage", at))))
+            return type(self)(replace(self._ir, stage=as_expr(getattr(at, "stage", at))))
         return self.load(at=at)
 
     def __setitem__(self, at: Any, value: Any) -> None:

@@ -32,7 +32,7 @@ def _always() -> bool:
 class Cluster:
     def __init__(self, launch: Launch, kernel: Kernel, first_block: tuple[int, int, int], teams: list[range]) -> None:
         self.launch, self.kernel, self.timing = launch, kernel, launch.timing
-        self.block_bytes = -(-kernel.shared_bytes // 1024) * 1024
+        self.block_bytes = -(-max([0, *(buffer.end for buffer in kernel.buffers)]) // 1024) * 1024
         self.shared = np.full(kernel.cluster * self.block_bytes, POISON, np.uint8)
         self.proxies = Proxies(self.shared) if self.timing.hostile else None
         self.unfinished = dict(launch.unfinished)
@@ -185,6 +185,9 @@ class Cluster:
             case effects.Delivers():
                 for thread in agent.each_active():
                     self._deliver(agent, effect, thread)
+            case effects.Signals():
+                for thread in agent.each_active():
+                    self._signal(agent, effect, thread)
             case effects.Meets() if effect.scope != "warp":
                 meeting = self._meeting(agent, effect)
                 joined = meeting.arrive(int(np.count_nonzero(agent.active)))
@@ -247,6 +250,17 @@ class Cluster:
             complete()
         else:
             self._in_flight.append(complete)
+
+    def _signal(self, agent: SimulatedThreads, effect: effects.Signals, thread: int) -> None:
+        stage = agent.of_thread(effect.barrier.stage, thread)
+        barriers = [self.barrier(effect.barrier, rank, stage) for rank in agent.ranks(effect.multicast, thread)]
+
+        def arrive() -> None:
+            for barrier in barriers:
+                barrier.add(arrivals=1)
+
+        agent.enqueue(effect.queue, arrive, thread)
+        self._in_flight.append(lambda: agent.queues.finish_through(effect.queue, arrive))
 
     def _meeting(self, agent: SimulatedThreads, effect: effects.Meets) -> Rendezvous:
         scope, kernel = effect.scope, self.kernel

@@ -43,6 +43,11 @@ class Queues:
                 item.advance(reads_only)
         self._pending[queue] = [item for item in self._pending[queue] if item.read or item.write]
 
+    def finish_through(self, queue: str, last: Work) -> None:
+        """Do the queue's work in order, as far as `last`."""
+        while any(item.read is last for item in self._pending[queue]):
+            self._pending[queue].pop(0).advance(reads_only=False)
+
     def finish(self, queue: str | None = None) -> None:
         for name in [queue] if queue else list(self._pending):
             for item in self._pending.pop(name, []):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from cake.kernels.gemm import hopper, warp_mma
+from cake.kernels.gemm import blackwell, hopper, warp_mma
 from cake.runtime import arrays
 from cake.targets import Target
 
@@ -39,4 +39,5 @@ def _routes(target: Target, n: int) -> list[Callable[..., None]]:
     """The schedules for `a @ b` and for `a @ b.T`, with the target's own tensor instructions."""
     if "wgmma" in target.features:
         return [partial(schedule, staged=n % 8 == 0) for schedule in (hopper.matmul, hopper.matmul_nt)]
-    return [warp_mma.matmul, warp_mma.matmul_nt]
+    module = blackwell if "tcgen05" in target.features else warp_mma
+    return [module.matmul, module.matmul_nt]

@@ -1,5 +1,5 @@
 """The matrix-product schedules of the library."""
 
-from cake.kernels.gemm import hopper, warp_mma
+from cake.kernels.gemm import blackwell, hopper, warp_mma
 
-SCHEDULES = [hopper.matmul, hopper.matmul_nt, warp_mma.matmul, warp_mma.matmul_nt]
+SCHEDULES = [schedule for module in (hopper, warp_mma, blackwell) for schedule in (module.matmul, module.matmul_nt)]
