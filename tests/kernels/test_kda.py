@@ -4,9 +4,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import cake.verify
 from cake.kernels import chunk_kda, flash_kda_fwd, fused_recurrent_kda
+from cake.kernels.kda.prefill import prefill
 from cake.kernels.kda.reference import recurrence, relative_l2
 from cake.kernels.kda.workload import FUSED, WORKLOADS
+from cake.runtime.compiler import compile_program
 
 BF16 = ml_dtypes.bfloat16
 TOLERANCE = 1e-2
@@ -260,3 +263,27 @@ def test_bad_arguments_are_refused(kda, changes, problem, text):
 def test_unsupported_prefill_arguments_are_refused(changes):
     with pytest.raises(ValueError, match=next(iter(changes))):
         chunk_kda(**draw(4), **changes)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_120a"])
+def test_other_targets_take_the_token_recurrence(target, monkeypatch):
+    monkeypatch.setenv("CAKE_DEVICE", "sim")
+    monkeypatch.setenv("CAKE_TARGET", target)
+    case = draw([18, 3], keys=64, values=64)
+    out, final, pages = chunk_kda(**case, output_final_state=True, return_intermediate_states=True, chunk_size=16)
+    assert_close((out, final), recurrence(**case))
+    first = {**between(case, 0, 16), "cu_seqlens": None, "initial_state": case["initial_state"][:1]}
+    assert_close(pages[0], (case["initial_state"][0], recurrence(**first)[1][0], case["initial_state"][1]))
+
+
+@pytest.mark.parametrize(
+    ("parameters", "dtypes"),
+    [({"teams": 1}, {"offsets": None}), ({"gate": "softplus"}, {}), ({"gate": "given"}, {"g": cake.f32})],
+    ids=["split", "unbounded", "given"],
+)
+def test_every_route_is_proved(parameters, dtypes):
+    assert cake.verify.check(prefill.trace(dtypes=dtypes, parameters=parameters)).verdict == "proved"
+
+
+def test_prefill_neither_spills_nor_serializes():
+    assert not compile_program(prefill.trace(dtypes={"pages": None, "slots": None})).diagnostics

@@ -51,7 +51,8 @@ def chunk_kda(
 
     The arguments are those of `fused_recurrent_kda`. With `return_intermediate_states`, a third result
     [B, pages, HV, K, V] holds the state before every `chunk_size` tokens of each sequence; `intermediate_states` is
-    the caller's own array for it, in bf16 or float32. Inputs other than bf16 take the slower token recurrence.
+    the caller's own array for it, in bf16 or float32. Only bf16 on Hopper is chunked: the rest takes the much
+    slower token recurrence.
     """
     if disable_recompute or cp_context is not None:
         raise ValueError("`disable_recompute` and `cp_context` are not supported: this is inference on one device")

@@ -2,26 +2,25 @@
 
 With G the running sum of log decays, r and s the reciprocal norms of keys and queries, and S the state before a chunk:
 
-    R = V - r (K e^G) S                  what S fails to recall
-    O = s ((Q e^G) S + A T R)            A = tril(Q e^G (K e^-G)'), L = the same of K, without its diagonal
-    S = e^G[-1] (S + (T' K e^-G)' R)     T = (I + r^2 beta L)^-1 r beta
+    R = V - r (K e^G) S                      what S fails to recall
+    O = s ((Q e^G) S + A T R)                A = tril(Q e^G (K e^-G)'), L = the same of K, without its diagonal
+    S = e^G[-1] S + (T' K e^(G[-1]-G))' R    T = (I + r^2 beta L)^-1 r beta
 
 Folding T into the keys here takes a product out of the serial recurrence, and lets repeated keys cancel in float32.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import cake
 from cake import Layout, Tile, View, bf16, f16, f32
-from cake.kernels.kda.common import LOG2E, NORM_EPSILON, softplus_in_bits
+from cake.kernels.kda.common import LOG2E, NORM_EPSILON, softplus_in_bits, write_strength
 
 CHUNK = 16
 SAFE_BOUND = -5.0
 """The lowest log decay a token for which e^G and e^-G of a whole chunk fit a float: 116 bits."""
-CENTRE = 56.0
-"""Under that bound, G is raised by this many bits and the state is held as many lower, which leaves room at both ends."""
+CENTRE = 40.0
+"""Under that bound, G is raised by this many bits, which leaves room at both ends for the keys' own size."""
 PAIR_LIMIT = 13.0
 """Without a bound, A and L take a token's decay as at least 2^-13, under bf16's rounding. The state's is exact."""
 GATE_UNIT = 1024.0
@@ -62,7 +61,7 @@ class Chunk:
     """16 keys above 16 queries; then both times e^G."""
     gates: View
     updates: View
-    """Over the gates: T' K e^-G."""
+    """Over the gates: T' K e^(G[-1]-G)."""
     values: View
     """V; then O."""
     mixer: View
@@ -129,71 +128,90 @@ def clear_tail(chunk: Chunk, valid: Any) -> None:
     cake.sync_warp()
 
 
-def prepare(
-    chunk: Chunk,
-    scratch: View,
-    gates: Gates,
-    beta: Callable[[], Tile],
-    valid: Any,
-    scale: Any,
-    normalize: bool,
-    width: int,
-    spare: View,
-    ahead: bool,
-    rolled: bool,
-) -> None:
-    """`beta` is zero past the `valid` tokens. It is asked for late, when its load has long arrived."""
-    channels, (row, col) = chunk.keys.shape[1], coordinates()
-    minus_one = cake.where(col < valid, -1 / GATE_UNIT, 0.0)
-    up_to, after = (cake.where(side, minus_one, 0.0).to(f16) for side in (col <= row, col > row))
-    key_pairs, query_pairs, key_squares, query_squares = (cake.zeros(f32, square()) for _ in range(4))
+@dataclass(frozen=True)
+class Preparer:
+    """One warp's settings and its own shared memory."""
 
-    def falls(first: Any) -> Tile:
-        operand, raw = cake.fragment(width, CHUNK, warps=1).T, chunk.gates.cols(first, width)
-        return gates.activate(raw.ldmatrix(operand) if raw.dtype.bits == 16 else raw.load(operand), first)
+    gates: Gates
+    beta_ceiling: float | None
+    normalize: bool
+    scale: Any
+    systems: View
+    """16 rows each of L, A and the identity."""
+    remainders: View
+    """What rounding to bf16 took from K e^-G. With one key repeated, its errors would pile up in the state."""
+    width: int
+    rolled: bool
 
-    early = [falls(first) for first in range(0, channels, width)] if ahead else None
-    for first in (cake.range if rolled else range)(0, channels, width):
-        fall = early[first // width] if early else falls(first)
-        keys, queries = (view.cols(first, width).ldmatrix(square(width)) for view in (chunk.keys, chunk.queries))
-        cake.sync_warp()
-        if normalize:
-            cake.mma(key_squares, keys, keys.T)
-            cake.mma(query_squares, queries, queries.T)
-        keys, queries, log_decay = keys.to(f32), queries.to(f32), product(up_to, fall)
-        if gates.bounded:
-            log_decay = log_decay + CENTRE
-        decay = cake.exp2(log_decay)
-        decayed_keys, decayed_queries = (keys * decay).to(bf16), (queries * decay).to(bf16)
-        chunk.keys.cols(first, width).stmatrix(decayed_keys)
-        chunk.queries.cols(first, width).stmatrix(decayed_queries)
-        store_last_row(chunk.decay, decay * 2.0**-CENTRE if gates.bounded else decay, first)
-        # Without a bound, a key decays to the chunk's end instead of growing back to its start.
-        grown_keys, remainder = split(keys * cake.exp2(-log_decay if gates.bounded else product(after, fall)))
-        chunk.updates.cols(first, width).stmatrix(grown_keys)
-        spare.cols(first, width).stmatrix(remainder)
-        if not gates.bounded:
-            centred = product(up_to, cake.minimum(fall, PAIR_LIMIT * GATE_UNIT)) + PAIR_LIMIT * CHUNK / 2
-            decay = cake.exp2(centred)
+    def set_identity(self) -> None:
+        row, col = coordinates()
+        self.systems.store(cake.where(row == col, 1.0, 0.0), at=(2 * CHUNK, 0))
+
+    def prepare(self, chunk: Chunk, raw_beta: Tile, valid: Any) -> None:
+        """Turn the inputs of a chunk, of which `valid` tokens count, into its operands."""
+        (row, col), lift = coordinates(), 2.0**CENTRE if self.gates.bounded else 1.0
+        key_pairs, query_pairs, *squares = self._decay_and_pair(chunk, valid)
+        key_norm, query_norm = (
+            cake.rsqrt(diagonal(each) + NORM_EPSILON) if self.normalize else cake.full(f32, square().per_row, 1.0)
+            for each in squares
+        )
+        chunk.norms.store(key_norm * (1 / lift), at=0)
+        chunk.norms.store(query_norm * (1 / lift) * self.scale, at=CHUNK)
+        beta = cake.where(cake.row_index(square()) < valid, write_strength(raw_beta, self.beta_ceiling), 0.0)
+        lower = cake.where(col < row, key_pairs * (key_norm * key_norm * beta), 0.0)
+        mixer, inverse = solve(self.systems, lower, cake.where(col <= row, query_pairs, 0.0))
+        strength = key_norm * beta
+        chunk.mixer.T.stmatrix((mixer * (strength * lift)).to(bf16))
+        self._fold_into_keys(chunk, inverse * (strength * lift))
+
+    def _decay_and_pair(self, chunk: Chunk, valid: Any) -> list[Tile]:
+        """Decay the keys and queries in place; give L and A before masking, and the Gram matrices of K and Q."""
+        (row, col), width, bounded = coordinates(), self.width, self.gates.bounded
+        minus_one = cake.where(col < valid, -1 / GATE_UNIT, 0.0)
+        up_to, after = (cake.where(side, minus_one, 0.0).to(f16) for side in (col <= row, col > row))
+        key_pairs, query_pairs, key_squares, query_squares = sums = [cake.zeros(f32, square()) for _ in range(4)]
+        for first in (cake.range if self.rolled else range)(0, chunk.keys.shape[1], width):
+            operand, raw = cake.fragment(width, CHUNK, warps=1).T, chunk.gates.cols(first, width)
+            fall = self.gates.activate(raw.ldmatrix(operand) if raw.dtype.bits == 16 else raw.load(operand), first)
+            keys, queries = (view.cols(first, width).ldmatrix(square(width)) for view in (chunk.keys, chunk.queries))
+            cake.sync_warp()
+            if self.normalize:
+                cake.mma(key_squares, keys, keys.T)
+                cake.mma(query_squares, queries, queries.T)
+            keys, queries, log_decay = keys.to(f32), queries.to(f32), product(up_to, fall)
+            log_decay = log_decay + CENTRE if bounded else log_decay
+            decay = cake.exp2(log_decay)
             decayed_keys, decayed_queries = (keys * decay).to(bf16), (queries * decay).to(bf16)
-            grown_keys = (keys * cake.exp2(-centred)).to(bf16)
-        cake.mma(key_pairs, decayed_keys, grown_keys.T)
-        cake.mma(query_pairs, decayed_queries, grown_keys.T)
+            chunk.keys.cols(first, width).stmatrix(decayed_keys)
+            chunk.queries.cols(first, width).stmatrix(decayed_queries)
+            store_last_row(chunk.decay, decay * 2.0**-CENTRE if bounded else decay, first)
+            # Without a bound, a key decays to the chunk's end at once, instead of growing back to its start first.
+            grown_keys, remainder = split(keys * cake.exp2(-log_decay if bounded else product(after, fall)))
+            chunk.updates.cols(first, width).stmatrix(grown_keys)
+            self.remainders.cols(first, width).stmatrix(remainder)
+            if not bounded:
+                centred = product(up_to, cake.minimum(fall, PAIR_LIMIT * GATE_UNIT)) + PAIR_LIMIT * CHUNK / 2
+                decay = cake.exp2(centred)
+                decayed_keys, decayed_queries = (keys * decay).to(bf16), (queries * decay).to(bf16)
+                grown_keys = (keys * cake.exp2(-centred)).to(bf16)
+            cake.mma(key_pairs, decayed_keys, grown_keys.T)
+            cake.mma(query_pairs, decayed_queries, grown_keys.T)
+        return sums
 
-    key_norm, query_norm = (
-        cake.rsqrt(diagonal(squares) + NORM_EPSILON) if normalize else cake.full(f32, square().per_row, 1.0)
-        for squares in (key_squares, query_squares)
-    )
-    chunk.norms.store(key_norm, at=0)
-    chunk.norms.store(query_norm * scale, at=CHUNK)
-    strength = key_norm * beta()
-    inverse, mixer = solve(
-        scratch,
-        cake.where(col < row, key_pairs * (key_norm * strength), 0.0),
-        cake.where(col <= row, query_pairs, 0.0),
-    )
-    chunk.mixer.T.stmatrix((mixer * strength).to(bf16))
-    fold_into_keys(chunk.updates, inverse * strength, spare)
+    def _fold_into_keys(self, chunk: Chunk, inverse: Tile) -> None:
+        """Multiply the keys by `inverse`, both to 16 bits. Rows are channels here: shared memory transposes them."""
+        high, low = (part.T for part in split(inverse))
+        channels, layout = chunk.updates.shape[1], cake.fragment(64, CHUNK, warps=1)
+        for first in range(0, channels, 64):
+            updates = chunk.updates.cols(first, 64).T
+            keys, lost = updates.ldmatrix(layout), self.remainders.cols(first, 64).T.ldmatrix(layout)
+            folded = product(lost, high)
+            for part in (low, high):
+                cake.mma(folded, keys, part)
+            if self.gates.bounded:
+                folded *= load_decay_by_rows(chunk.decay.cols(first, 64), layout)
+            cake.sync_warp()
+            updates.stmatrix(folded.to(bf16))
 
 
 def store_last_row(decays: View, decay: Tile, first: int) -> None:
@@ -208,34 +226,25 @@ def load_decay(decays: View, state: Layout) -> Tile:
     return decays.load(cake.blocked(8, state.cols, run=4, across=4, warps=1).per_col).relabel(state.per_col)
 
 
-def solve(scratch: View, lower: Tile, right: Tile) -> tuple[Tile, Tile]:
-    """The transposes of `(I + lower)^-1` and of `right` times it, by substitution in float32: a row in each lane."""
-    scratch.store(lower, at=(0, 0))
-    scratch.store(right, at=(CHUNK, 0))
+def load_decay_by_rows(decays: View, layout: Layout) -> Tile:
+    own = cake.lane() // 8 * 4 + cake.lane() // 4 % 2
+    found = [decays[first + half + own] for first in range(0, layout.rows, 16) for half in (0, 2)]
+    return cake.from_regs(f32, layout.per_row, found)
+
+
+def solve(systems: View, lower: Tile, right: Tile) -> tuple[Tile, Tile]:
+    """The transposes of `right (I + lower)^-1` and of that inverse, by substitution in float32: a row in each lane."""
+    systems.store(lower, at=(0, 0))
+    systems.store(right, at=(CHUNK, 0))
     cake.sync_warp()
     rows = cake.blocked(2 * CHUNK, CHUNK, run=4, across=1, warps=1)
-    given, lane = scratch.load(rows), cake.lane()
-    x = [cake.where(lane == at, 1.0, cake.where(lane < CHUNK, 0.0, item)) for at, item in enumerate(given.regs)]
+    x = list(systems.load(rows, at=(CHUNK, 0)).regs)
     for known in range(CHUNK - 1, 0, -1):
         x[known] = cake.var(x[known])
-        factors = scratch.load(cake.private(cake.cdiv(known, 4) * 4), at=(known, 0))
+        factors = systems.load(cake.private(cake.cdiv(known, 4) * 4), at=(known, 0))
         for at in range(known):
             x[at] = cake.fma(-x[known], factors.regs[at], x[at])
     cake.sync_warp()
-    scratch.store(cake.from_regs(f32, rows, x))
+    systems.store(cake.from_regs(f32, rows, x), at=(0, 0))
     cake.sync_warp()
-    return scratch.rows(0, CHUNK).T.load(square()), scratch.rows(CHUNK, CHUNK).T.load(square())
-
-
-def fold_into_keys(updates: View, inverse: Tile, spare: View) -> None:
-    """Multiply the keys in `updates`, plus what their rounding lost, by `inverse`. Shared memory transposes them."""
-    high, low = (part.T for part in split(inverse))
-    layout = cake.fragment(updates.shape[1], CHUNK, warps=1)
-    keys = updates.T.ldmatrix(layout)
-    lost = spare.T.ldmatrix(layout)
-    cake.sync_warp()
-    for first in range(0, updates.shape[1], 32):
-        folded = product(lost[first : first + 32], high)
-        for part in (low, high):
-            cake.mma(folded, keys[first : first + 32], part)
-        updates.cols(first, 32).T.stmatrix(folded.to(bf16))
+    return systems.rows(0, CHUNK).T.load(square()), systems.rows(CHUNK, CHUNK).T.load(square())

@@ -7,10 +7,10 @@ from typing import Any
 import cake
 from cake import Layout, Tensor, Tile, bf16, f16, f32, i32, i64
 
-B, T, H, HV, K, V, N, BOUNDS, POOL, ROWS, COLS = cake.dims("B T H HV K V N BOUNDS POOL ROWS COLS")
+B, T, H, HV, K, V, N, BOUNDS, POOL, PAGES, ROWS, COLS = cake.dims("B T H HV K V N BOUNDS POOL PAGES ROWS COLS")
 Gate, Beta = cake.OneOf(bf16, f32, f16), cake.OneOf(bf16, f32, f16)
 Rate, Bias = cake.OneOf(f32, bf16, f16), cake.OneOf(f32, bf16, f16)
-Initial, Final = cake.OneOf(f32, bf16), cake.OneOf(f32, bf16)
+Initial, Final, Page = (cake.OneOf(f32, bf16) for _ in range(3))
 Offset, Slot = cake.OneOf(i64, i32), cake.OneOf(i32, i64)
 LOG2E = math.log2(math.e)
 NORM_EPSILON = 1e-6

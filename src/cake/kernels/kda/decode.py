@@ -1,4 +1,4 @@
-"""Decode: the token recurrence in float32. Each warp holds a few values of a state, and reads and writes them once."""
+"""The token recurrence in float32, for every target. A warp reads and writes its few values of a state once."""
 
 import cake
 from cake import InOut, Out, Strided, Tensor, bf16, f32, tune
@@ -23,6 +23,7 @@ from cake.kernels.kda.common import (
     T,
     V,
 )
+from cake.kernels.portable import EVERY_TARGET
 
 Input = cake.OneOf(bf16, cake.f16, f32)
 EXAMPLE = {
@@ -40,7 +41,7 @@ EXAMPLE = {
 }
 
 
-@cake.schedule(target="sm_90a", name="kda-decode", static=[H, HV, K, V, ROWS, COLS], example=EXAMPLE)
+@cake.schedule(target=EVERY_TARGET, name="kda-decode", static=[H, HV, K, V, ROWS, COLS], example=EXAMPLE)
 def decode(
     q: Strided[Tensor[Input, B, T, H, K]],
     k: Strided[Tensor[Input, B, T, H, K]],
@@ -54,6 +55,7 @@ def decode(
     initial: Strided[Tensor[Initial, POOL, HV, ROWS, COLS]] | None,
     final: Strided[InOut[Final, POOL, HV, ROWS, COLS]] | None,
     out: Strided[Out[Input, B, T, HV, V]],
+    pages: InOut[common.Page, B, common.PAGES, HV, ROWS, COLS] | None,
     scale: f32,
     *,
     gate: str = "sigmoid",
@@ -61,6 +63,7 @@ def decode(
     beta_ceiling: float | None = 1.0,
     normalize: bool = True,
     v_first: bool = True,
+    page: int = 64,
     held: int = tune(8, 4, 16),
     warps: int = tune(4, 2, 8),
 ) -> None:
@@ -69,7 +72,7 @@ def decode(
     cake.require(keys in (64, 128) and values % (held * warps) == 0, "K must be 64 or 128, and V whole blocks")
     cake.require(value_heads % heads == 0, "HV must be a multiple of H")
     common.require_aligned(q, k, g, initial, final)
-    for states in (initial, final):
+    for states in (initial, final, pages):
         common.require_state_shape(states, keys, values, v_first)
     team = cake.role("team", warps=warps)
     sequences, parts = common.Sequences(offsets, batches, tokens), values // (held * warps)
@@ -84,8 +87,12 @@ def decode(
         state = part.load(initial, layout, slot)
         log_rate = a_log[head].to(f32) if a_log else cake.var(0.0)
         bias = dt_bias.load(layout.per_col, at=(head, 0)).to(f32) if dt_bias else 0.0
+        first_page = cake.var(sequences.pages_before(sequence, page)) if pages else 0
 
         for token in cake.range(start, start + cake.shuffle(cake.var(length), lane=0)):
+            if pages:
+                with cake.when((token - start) % page == 0):
+                    part.store(pages, state, batch, first_page + (token - start) // page)
             key_at, value_at = (batch, token, head // (value_heads // heads), 0), (batch, token, head, first_value)
             query, key = (tensor.load(layout.per_col, at=key_at) for tensor in (q, k))
             raw, raw_beta = g.load(layout.per_col, at=(batch, token, head, 0)), beta[batch, token, head]

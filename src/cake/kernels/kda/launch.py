@@ -157,14 +157,12 @@ class Call:
             out,
         )
         scale = keys**-0.5 if self.scale is None else float(self.scale)
-        if chunked and tokens and arrays.dtype_of(q) is bf16:
+        if chunked and tokens and arrays.dtype_of(q) is bf16 and arrays.target(q).name in prefill.targets:
             # With few heads, two blocks share each: both prepare every chunk, and each holds half of the values.
             split = values == 128 and 2 * self.sequences * value_heads <= arrays.sm_count(q)
             prefill(*tensors, pages, scale, **self._options(), page=page, teams=1 if split else 2)
-        elif pages is not None and tokens:
-            raise TypeError(f"intermediate states need `q`, `k` and `v` in bf16, not {arrays.dtype_of(q)}")
         else:
-            decode(*tensors, scale, **self._options())
+            decode(*tensors, pages, scale, **self._options(), page=page)
         return out, final
 
     def _options(self) -> dict[str, Any]:

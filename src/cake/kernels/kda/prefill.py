@@ -30,10 +30,10 @@ from cake.kernels.kda.common import (
     V,
 )
 
-PAGES = "PAGES"
-Page = cake.OneOf(bf16, f32)
 EXAMPLE = {"B": 1, "T": 8192, "H": 96, "HV": 96, "K": 128, "V": 128, "N": 1, "BOUNDS": 2, "POOL": 1, "PAGES": 128}
 TOKENS_BY_CHANNELS = (1, 3)
+LOADER, STORER = 6, 7
+"""Of eight helper warps. They are one role because only whole warpgroups can give up registers."""
 
 
 class Cursor:
@@ -73,30 +73,26 @@ def declare_ring(stages: int, keys: int, values: int, gate: cake.DType) -> Chunk
     return Chunk(probes, gates, updates, rows, mixer, decay, norms)
 
 
-def advance(state: cake.Tile, chunk: Chunk, own: Any, bounded: bool) -> None:
-    """One chunk of the recurrence, all transposed: rows are values."""
+def advance(state: cake.Tile, chunk: Chunk, own: Any) -> None:
+    """One chunk of the recurrence, all transposed: rows are values. The state decays while its bf16 copy is probed."""
     tokens, values = cake.fragment(64, CHUNK), chunk.values.cols(own, 64).T
     probed = cake.empty(f32, (64, 2 * CHUNK))
     cake.wgmma(probed, state.to(bf16), chunk.probes.T, accumulate=False)
+    for first in range(0, state.shape[1], 16):
+        part = state[:, first : first + 16]
+        state[:, first : first + 16] = part * chunks.load_decay(chunk.decay.cols(first, 16), part.layout)
     wanted, key_norm = values.ldmatrix(tokens), chunk.norms.load(tokens.per_col, at=0)
-    if not bounded:
-        for first in range(0, state.shape[1], 16):
-            part = state[:, first : first + 16]
-            state[:, first : first + 16] = part * chunks.load_decay(chunk.decay.cols(first, 16), part.layout)
     cake.wgmma_wait(0)
     missed, out = cake.fma(probed[:, :CHUNK], -key_norm, wanted.to(f32)).to(bf16), probed[:, CHUNK:]
     cake.pin(state)
     cake.wgmma(out, missed, chunk.mixer.T)
     cake.wgmma(state, missed, chunk.updates)
     query_norm = chunk.norms.load(tokens.per_col, at=CHUNK)
-    decay = chunks.load_decay(chunk.decay, state.layout) if bounded else None
     cake.wgmma_wait(1)
     cake.sync_warp()
     values.stmatrix((out * query_norm).to(bf16))
     cake.fence()
     cake.wgmma_wait(0)
-    if bounded:
-        state *= decay
 
 
 @cake.schedule(
@@ -115,7 +111,7 @@ def prefill(
     initial: Strided[Tensor[Initial, POOL, HV, ROWS, COLS]] | None,
     final: Strided[InOut[Final, POOL, HV, ROWS, COLS]] | None,
     out: Strided[Out[bf16, B, T, HV, V]],
-    pages: InOut[Page, B, PAGES, HV, ROWS, COLS] | None,
+    pages: InOut[common.Page, B, common.PAGES, HV, ROWS, COLS] | None,
     scale: f32,
     *,
     gate: str = "sigmoid",
@@ -125,13 +121,16 @@ def prefill(
     v_first: bool = True,
     page: int = 64,
     teams: int = tune(2, 1),
-    preparers: int = tune(6, 5, 4),
-    width: int = tune(32, 64),
+    preparers: int = tune(6, 4, 5),
     stages: int = tune(10, 8),
-    ahead: bool = False,
-    rolled: bool = False,
+    width: int = tune(32, 64),
+    rolled: bool | None = tune(None, False, True),
 ) -> None:
-    """`gate` is `sigmoid`, `softplus` or `given`. Without `beta_ceiling`, beta is given too."""
+    """`gate` is `sigmoid`, `softplus` or `given`. Without `beta_ceiling`, beta is given too.
+
+    `width` channels are prepared at a time, in a loop that by default is `rolled` only for an unbounded gate.
+    """
+    cake.require(0 < preparers <= min(LOADER, stages), "there are 1 to 6 preparers, and at least as many stages")
     (batches, tokens, heads, keys), (value_heads, values) = q.shape, v.shape[2:]
     cake.require(keys in (64, 128) and values in (64, 128), "K and V must each be 64 or 128")
     cake.require(value_heads % heads == 0, "HV must be a multiple of H")
@@ -146,14 +145,10 @@ def prefill(
     arrivals = cake.cdiv(stages, preparers) * preparers
 
     recurrence = cake.role("recurrence", warps=4, copies=teams, registers=144 if teams == 2 else None)
-    if preparers == 4:
-        helper = cake.role("helper", warps=1, copies=4, registers=168 if teams == 2 else None)
-        mover = cake.role("mover", warps=1, copies=4, registers=56 if teams == 2 else None)
-    else:
-        helper = cake.role("helper", warps=1, copies=8, registers=112 if teams == 2 else None)
+    helper = cake.role("helper", warps=1, copies=8, registers=112 if teams == 2 else None)
     ring = declare_ring(stages, keys, held, g.dtype)
-    scratch = cake.shared(f32, (2 * CHUNK, CHUNK), stages=preparers, pad=4)
-    lost = cake.shared(bf16, (CHUNK, keys), stages=preparers, swizzle=128)
+    systems = cake.shared(f32, (3 * CHUNK, CHUNK), stages=preparers, pad=4)
+    remainders = cake.shared(bf16, (CHUNK, keys), stages=preparers, swizzle=128)
     biases = cake.shared(f32, keys, stages=preparers)
     loaded = cake.barrier("loaded", stages=arrivals)
     prepared, stored = cake.barrier("prepared", stages=stages), cake.barrier("stored", stages=stages)
@@ -175,7 +170,6 @@ def prefill(
     length = cake.shuffle(cake.var(length), lane=0)
     slot = common.state_slot(slots, initial or final, sequence)
     steps = cake.range(0, length, CHUNK)
-    bounded = gate == "sigmoid" and lower_bound >= chunks.SAFE_BOUND
 
     def load() -> None:
         cursor, key_head = Cursor(stages, phase=1), cake.var(head // (value_heads // heads))
@@ -197,41 +191,35 @@ def prefill(
         if gate != "given":
             channels = cake.blocked(1, keys, run=keys // 32)
             gates.set_bias(dt_bias.load(channels, at=(head, 0)).to(f32) if dt_bias else cake.zeros(f32, channels))
-            cake.sync_warp()
-        cursor, arrival, rows = Cursor(stages, me), Cursor(arrivals, me), chunks.square().per_row
-        out_scale = cake.where(slot < 0, 0.0, scale)
+        out_scale, loops = cake.where(slot < 0, 0.0, scale), not gates.bounded if rolled is None else rolled
+        own = chunks.Preparer(gates, beta_ceiling, normalize, out_scale, systems[me], remainders[me], width, loops)
+        own.set_identity()
+        cake.sync_warp()
+        cursor, arrival = Cursor(stages, me), Cursor(arrivals, me)
         for token in cake.range(me * CHUNK, length, preparers * CHUNK):
-            valid = length - token
-            real = cake.row_index(rows) < valid
-            raw_beta = beta.load(rows, at=(batch, start + token, head), axes=(1, None))
+            raw_beta = beta.load(chunks.square().per_row, at=(batch, start + token, head), axes=(1, None))
             arrival.wait(loaded, preparers)
-            stage = cursor.move(preparers)
+            stage, valid = cursor.move(preparers), length - token
             with cake.when(valid < CHUNK):
                 chunks.clear_tail(ring[stage], valid)
-
-            def strength() -> cake.Tile:
-                return cake.where(real, common.write_strength(raw_beta, beta_ceiling), 0.0)  # noqa: B023
-
-            chunks.prepare(
-                ring[stage], scratch[me], gates, strength, valid, out_scale, normalize, width, lost[me], ahead, rolled
-            )
+            own.prepare(ring[stage], raw_beta, valid)
             cake.fence()
             hand_over(prepared[stage])
 
     def recur(me: Any) -> None:
-        part, unit = common.StatePart(head, first_value + 64 * me, v_first), 2.0**chunks.CENTRE if bounded else 1.0
+        part = common.StatePart(head, first_value + 64 * me, v_first)
         first_page = cake.var(sequences.pages_before(sequence, page)) if pages else 0
-        state = part.load(initial, cake.fragment(64, keys), slot) * (1 / unit)
+        state = part.load(initial, cake.fragment(64, keys), slot)
         cursor = Cursor(stages)
         for token in steps:
             if pages:
                 with cake.when(token % page == 0):
-                    part.store(pages, state * unit, batch, first_page + token // page)
+                    part.store(pages, state, batch, first_page + token // page)
             stage = cursor.wait(prepared)
-            advance(state, ring[stage], 64 * me, bounded)
+            advance(state, ring[stage], 64 * me)
             hand_over(advanced[stage])
         if final:
-            part.store(final, state * unit, slot)
+            part.store(final, state, slot)
 
     def store() -> None:
         cursor, layout = Cursor(stages), cake.blocked(CHUNK, held, run=8)
@@ -254,19 +242,10 @@ def prefill(
 
     with recurrence as me:
         recur(me)
-    if preparers == 4:
-        with helper as me:
-            prepare(me)
-        with mover as me:
-            with cake.when(me == 2), cake.leader():
-                load()
-            with cake.when(me == 3):
-                store()
-        return
     with helper as me:
         with cake.when(me < preparers):
             prepare(me)
-        with cake.when(me == 6), cake.leader():
+        with cake.when(me == LOADER), cake.leader():
             load()
-        with cake.when(me == 7):
+        with cake.when(me == STORER):
             store()

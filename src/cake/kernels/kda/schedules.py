@@ -5,6 +5,7 @@ from cake import Out, Tensor, bf16, f32
 from cake.kernels.kda.common import B, H, T
 from cake.kernels.kda.decode import decode
 from cake.kernels.kda.prefill import prefill
+from cake.kernels.portable import EVERY_TARGET
 
 SIZE = 128
 Tokens = Tensor[bf16, B, T, H, SIZE]
@@ -27,7 +28,7 @@ def prefill_batch(
     prefill(q, k, v, g, beta, a_log, dt_bias, None, None, initial, final, out, None, SIZE**-0.5)
 
 
-@cake.program(target="sm_90a", name="kda-decode-batch", static=[H], example={"B": 32, "T": 1, "H": 32})
+@cake.program(target=EVERY_TARGET, name="kda-decode-batch", static=[H], example={"B": 32, "T": 1, "H": 32})
 def decode_batch(
     q: Tokens,
     k: Tokens,
@@ -41,7 +42,7 @@ def decode_batch(
     final: Out[f32, B, H, SIZE, SIZE],
 ) -> None:
     """The same, token by token."""
-    decode(q, k, v, g, beta, a_log, dt_bias, None, None, initial, final, out, SIZE**-0.5)
+    decode(q, k, v, g, beta, a_log, dt_bias, None, None, initial, final, out, None, SIZE**-0.5)
 
 
 SCHEDULES = [prefill, decode, prefill_batch, decode_batch]
