@@ -81,9 +81,9 @@ class Subject:
         """A workload with the same arguments knows what valid offsets and indices look like."""
         if self.name in INPUTS:
             return INPUTS[self.name]
-        names = [item.name for item in self.program.arguments]
+        wanted = {name: each.dims for name, each in catalog.schedule_named(self.name).signature.tensors.items()}
         for workload in catalog.workloads().values():
-            if list(workload.arguments) == names and set(workload.shape) <= set(dict(self.program.example)):
+            if {name: each.dims for name, each in workload.tensors.items()} == wanted:
                 return lambda shape, found=workload: found.draw(next(iter(found.inputs)), shape, 0)
         return None
 
