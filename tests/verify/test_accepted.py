@@ -1,4 +1,5 @@
 """Sound patterns, which must be proved; and, beside most, the nearest unsound one."""
+# ruff: noqa: B023  (a traced loop calls its closures at once)
 
 import pytest
 

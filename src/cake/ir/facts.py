@@ -37,6 +37,7 @@ class Facts:
         self._multiples: dict[str, int] = {}
         self._declared_under: dict[str, int] = {}
         self._control: dict[int, Spread] = {}
+        self._sources: dict[int, tuple[Expr, ...]] = {}
         self._promised: dict[Expr, int] = {}
         for requirement in launch_requirements(program):
             self._promise(requirement.condition)
@@ -140,7 +141,9 @@ class Facts:
             self._note(value, Spread.LANE, 1)
             return
         depth = self._declared_under.setdefault(value.name, len(guards))
-        sources = (*instruction.reads, *find(instruction.operands, Special))
+        if id(instruction) not in self._sources:
+            self._sources[id(instruction)] = (*instruction.reads, *set(find(instruction.operands, Special)))
+        sources = self._sources[id(instruction)]
         spread = instruction.spread(max(map(self.spread, sources), default=Spread.NONE))
         formula = getattr(instruction, "formula", None)
         self._note(value, max((spread, *guards[depth:])), self.multiple(formula) if formula else 1)

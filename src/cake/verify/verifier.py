@@ -4,22 +4,19 @@ from __future__ import annotations
 
 from cake.ir.effects import Distinct, Precondition
 from cake.ir.program import Program, instructions
-from cake.targets import target_named
 from cake.verify.hints import needless_waits, unused_resources
 from cake.verify.proof.prover import Prover
 from cake.verify.report import Report, Verdict
-from cake.verify.rules import Subject
-from cake.verify.static import check_static
+from cake.verify.static import examine
 
 _WORST_FIRST: tuple[Verdict, ...] = ("error", "incomplete", "bounded", "proved")
 
 
 def check(program: Program) -> Report:
     """Whether a program is safe to launch, for every shape that meets its requirements and every interleaving."""
-    found = check_static(program)
+    found, subjects = examine(program)
     if any(each.severity == "error" for each in found):
         return Report("error", tuple(found))
-    subjects = [Subject(program, kernel, target_named(program.target)) for kernel in program.kernels]
     findings = [Prover(subject).run() for subject in subjects]
     for subject, finding in zip(subjects, findings, strict=True):
         found += [*finding.hints, *needless_waits(subject.kernel.body), *unused_resources(subject)]

@@ -378,6 +378,8 @@ class Control:
         forks = bool(loop.holds & (SIGNALS | QUEUES)) and not self.uncertain
         if type(tick) is Form:
             forks = True
+            with suppress(Undetermined):
+                condition = state.known.chosen(condition)
             if condition not in step.plans:
                 step.plans[condition] = True
                 self._look_back(state, condition, tick, loop.ratio + self.precision.window)

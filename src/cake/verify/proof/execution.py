@@ -33,6 +33,7 @@ class Execution:
         self.kernel, self.order, inductive = prepared.kernel, Order(), launch.symbols is None
         self.doubts: list[Violation] | None = None if inductive else []
         self.walkers: list[Walker] = []
+        self._indices: dict[tuple[Access, int, Number, int], Index] = {}
         self.scripts = [
             Script(sliced, launch, sliced.role.name in prepared.by_warp, precision) for sliced in prepared.slices
         ]
@@ -305,6 +306,16 @@ class Execution:
         state.act(self.tensors.access, self.order.party(state, walker, registers[MASK]), step, corner)
 
     def _index(self, state: State, walker: Walker, mask: int, access: Access, number: Number, axis: int) -> Index:
+        if isinstance(number, Form) and not number.by_thread:
+            return self._bounded_index(state, walker, mask, access, number, axis)
+        key = (access, axis, number, mask)
+        if key not in self._indices:
+            self._indices[key] = self._bounded_index(state, walker, mask, access, number, axis)
+        return self._indices[key]
+
+    def _bounded_index(
+        self, state: State, walker: Walker, mask: int, access: Access, number: Number, axis: int
+    ) -> Index:
         view = access.effect.view
         buffer = view.buffer
         last = (buffer.stages - 1, buffer.rows - view.rows, buffer.cols - view.cols)[axis]

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 INF = math.inf
+_MOST_NEAR = 8
 Range = tuple[float, float]
 """Inclusive bounds: integers, or infinite."""
 
@@ -33,6 +34,7 @@ class Atom:
         "id",
         "inner",
         "low",
+        "near_atoms",
         "op",
         "open_atoms",
         "varies",
@@ -47,6 +49,8 @@ class Atom:
         self.open_atoms: frozenset[Atom] = frozenset([self]).union(
             *(form.open_atoms for form in forms if op in BUILDERS)
         )
+        near = frozenset([self]).union(*(form.near_atoms for form in forms if op in BUILDERS))
+        self.near_atoms: frozenset[Atom] = near if len(near) <= _MOST_NEAR else frozenset([self])
         self.varies: bool = varies or any(form.varies for form in forms)
         self.by_thread: bool = op == "thread" or (op in BUILDERS and all(form.by_thread for form in forms))
         self.counted: bool = op == "count" or any(form.counted for form in forms)
@@ -62,7 +66,19 @@ class Atom:
 class Form:
     """`constant` plus a sum of atoms with coefficients."""
 
-    __slots__ = ("algebra", "atoms", "by_thread", "constant", "counted", "high", "low", "open_atoms", "terms", "varies")
+    __slots__ = (
+        "algebra",
+        "atoms",
+        "by_thread",
+        "constant",
+        "counted",
+        "high",
+        "low",
+        "near_atoms",
+        "open_atoms",
+        "terms",
+        "varies",
+    )
 
     def __init__(self, terms: tuple[tuple[Atom, int], ...], constant: int) -> None:
         self.terms, self.constant, self.algebra = terms, constant, terms[0][0].algebra
@@ -70,6 +86,8 @@ class Form:
         """Nested ones too."""
         self.open_atoms: frozenset[Atom] = frozenset()
         """The same, without looking into functions of which nothing is known."""
+        self.near_atoms: frozenset[Atom] = frozenset()
+        """Nor into large expressions."""
         self.varies = False
         """It may differ between the threads that run together."""
         self.by_thread = True
@@ -80,6 +98,7 @@ class Form:
         for atom, factor in terms:
             self.atoms |= atom.inner
             self.open_atoms |= atom.open_atoms
+            self.near_atoms |= atom.near_atoms
             self.varies |= atom.varies
             self.by_thread &= atom.by_thread
             self.counted |= atom.counted

@@ -270,6 +270,8 @@ class Induction:
                     variable in loop.inductions for loop in walker.script.steps[state.registers[walker.index][PC]].loops
                 ):
                     continue
+                if not variable.loops and not self._is_stale(value):
+                    continue
                 if type(value) is Form or (
                     value is not None
                     and (variable.counts or (variable.recurrence != FRESH and abs(value) > _LARGEST_CURSOR))

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any
 
 from cake.verify.proof import forms
 from cake.verify.proof.forms import INF, Atom, Form, Number, Range, combine, constant_of, terms_of
-from cake.verify.proof.solver import solve
+from cake.verify.proof.solver import Solver
 
 LONGEST_PERIOD = 96
 """The most cases that one index is split into."""
@@ -42,17 +43,16 @@ class Context:
     def __init__(self, most_work: int) -> None:
         self.most_work = most_work
         self.background: list[Number] = []
-        self.thorough = False
+        self.solver = Solver()
         self.cuts: dict[Form, set[int]] = {}
         """For each direction, the `q` of every question `direction >= q` that was asked."""
         self.periods: dict[Any, int] = {}
         """For the `outline` of an atom, the modulus to which it was needed."""
         self.lessons = 0
-        self.solved = 0
         self._interned: dict[Any, Known] = {}
 
     def known(self, ranges: dict[Form, Range], residues: dict[Form, tuple[int, int]]) -> Known:
-        key = (frozenset(ranges.items()), frozenset(residues.items()), self.thorough, len(self.background))
+        key = (frozenset(ranges.items()), frozenset(residues.items()), self.solver.thorough)
         if key not in self._interned:
             self._interned[key] = Known(self, ranges, residues)
         return self._interned[key]
@@ -118,6 +118,7 @@ class Known:
         self.answers: dict[Number, tuple[int, Known]] = {}
         """Conditions that were decided, and what is known afterwards."""
         self._replaced: dict[tuple[Atom, Number], Known] = {}
+        self._chosen: dict[Number, Number] = {}
         self._supposed: dict[Number, Known] = {}
         self.varying = frozenset(item for item in ranges.items() if item[0].varies)
 
@@ -132,17 +133,18 @@ class Known:
         residues = [f"({form}) % {modulus} == {residue}" for form, (modulus, residue) in self.residues.items()]
         return "; ".join([*(bounded(form, *ends) for form, ends in self.ranges.items()), *residues])
 
+    @cached_property
+    def _given(self) -> list[Form]:
+        ends = [form - int(low) for form, (low, _) in self.ranges.items() if low > -INF]
+        ends += [int(high) - form for form, (_, high) in self.ranges.items() if high < INF]
+        return [number for number in (*self.context.background, *ends) if isinstance(number, Form)]
+
     def span(self, direction: Form) -> Range | None:
         """The range of a direction, or None if this path is impossible."""
         if direction not in self._solved:
-            given = list(self.context.background)
-            for form, (low, high) in self.ranges.items():
-                given += [form - int(low)] if low > -INF else []
-                given += [int(high) - form] if high < INF else []
-            if self.context.solved > self.context.most_work:
+            if self.context.solver.work > self.context.most_work:
                 raise Exhausted("arithmetic")
-            self._solved[direction], work = solve(direction, given, self.residues, self.context.thorough)
-            self.context.solved += work
+            self._solved[direction] = self.context.solver.range(direction, self._given, self.residues)
         return self._solved[direction]
 
     def range(self, number: Number) -> Range:
@@ -220,6 +222,19 @@ class Known:
                 self._values[number] = self._bisect(number)
         return self._values[number]
 
+    def chosen(self, number: Number) -> Number:
+        """The number, with each choice between two values made. Forks."""
+        if isinstance(number, Form) and number not in self._chosen:
+            choices = [atom for atom in number.open_atoms if atom.op == "where" and not atom.args[0].varies]
+            found: Number = number
+            if choices:
+                outermost = max(choices, key=lambda atom: atom.id)
+                found = self.chosen(
+                    forms.replace(number, outermost, outermost.args[1 if self.value(outermost.args[0]) else 2])
+                )
+            self._chosen[number] = found
+        return self._chosen.get(number, number)
+
     def _atom_value(self, atom: Atom) -> int:
         args = atom.args
         match atom.op:
@@ -231,8 +246,14 @@ class Known:
                 if isinstance(args[0], Form) and is_periodic(args[0]):
                     return int(self.value(args[0]) == 0)
                 return int(self.sign(args[0]) and self.sign(-args[0]))
-            case "both":
+            case "both" if not any(each.op == "pure" and each.high == 1 for each in atom.open_atoms):
                 return self.value(args[0]) and self.value(args[1])
+            case "both":
+                # Which of several tests of data has failed tells nothing, so that is one path.
+                holds = self.sign(atom.form - 1)
+                if holds and not (self.value(args[0]) and self.value(args[1])):
+                    raise Impossible
+                return int(holds)
             case "where":
                 return self.value(args[1] if self.value(args[0]) else args[2])
             case "floordiv" | "bits" | "shift" | "mul" if all(is_periodic(arg) for arg in args if type(arg) is Form):

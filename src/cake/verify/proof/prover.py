@@ -8,7 +8,7 @@ from itertools import islice
 from cake.ir.diagnostics import Diagnostic
 from cake.verify import codes
 from cake.verify.hints import bank_conflicts
-from cake.verify.limits import MAX_SEARCH_STEPS, MAX_SOLVER_WORK, MAX_STEPS
+from cake.verify.limits import MAX_SEARCH_STEPS, MAX_SOLVER_WORK, MAX_STEPS, MAX_WITNESS_STEPS
 from cake.verify.proof.execution import Execution
 from cake.verify.proof.induction import Induction
 from cake.verify.proof.known import Context, Exhausted
@@ -116,7 +116,7 @@ class Prover:
 
     def _induce(self, precision: Precision) -> bool:
         """An attempt that fails has still learnt which distinctions to keep, so it is worth repeating."""
-        self.context.thorough = precision.thorough
+        self.context.solver.thorough = precision.thorough
         for _ in range(_RETRIES):
             if self._budget <= 0:
                 break
@@ -150,7 +150,7 @@ class Prover:
         for shape in islice(witnesses.shapes(), most):
             if shape in self.finding.shapes or witnesses.steps > MAX_SEARCH_STEPS:
                 continue
-            outcome = self._witness(witnesses, shape)
+            outcome = self._witness(witnesses, shape, MAX_WITNESS_STEPS // 8 if most else MAX_WITNESS_STEPS)
             self._doubts += outcome.doubts
             if outcome.error:
                 failures.append((shape, outcome.error))
@@ -171,10 +171,10 @@ class Prover:
             )
         return bool(failures)
 
-    def _witness(self, witnesses: Witnesses, shape: Shape) -> Outcome:
+    def _witness(self, witnesses: Witnesses, shape: Shape, budget: int) -> Outcome:
         while True:
             try:
-                return witnesses.run(shape)
+                return witnesses.run(shape, budget)
             except Unanalyzable as problem:
                 if not self._follows_warps(problem):
                     raise

@@ -40,6 +40,8 @@ class Variable:
     varies: bool
     depth: int
     """How many inductive loops are around its declaration."""
+    loops: bool = False
+    """An inductive loop assigns it from trip to trip."""
     counts: bool = False
     """It grows from trip to trip of an inductive loop."""
 
@@ -264,7 +266,8 @@ class Script:
             self._store(instruction, value, formula, slot)
             return
         variable = self._by_name[name]
-        variable.counts |= variable.recurrence == GROWS and self._depth() > variable.depth
+        variable.loops |= self._depth() > variable.depth
+        variable.counts = variable.loops and variable.recurrence == GROWS
         inside = len(self.slice.around[id(self.slice.definitions[name][0])])
         for region in self._regions[inside:]:
             region.carried += [variable] * (variable not in region.carried)

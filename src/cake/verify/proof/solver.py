@@ -6,7 +6,8 @@ It may answer with too wide a range, and never with too narrow a one.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+import operator
+from collections.abc import Callable, Iterator
 
 from cake.verify.proof.forms import INF, Atom, Form, Number, Range, bounds, terms_of
 
@@ -14,21 +15,37 @@ Row = dict[int, int]
 """Coefficients by atom id, and the constant under `_ONE`. The sum is at least zero."""
 Case = list[Number]
 """Numbers that are all at least zero."""
+Congruences = dict[Form, tuple[int, int]]
+"""A modulus and a residue for each form."""
 _ONE, _GOAL = -1, -2
 _MOST_ROWS, _MOST_SPLITS = 200, 6
 
 
-def solve(
-    goal: Number, given: Iterable[Number], congruences: dict[Form, tuple[int, int]], thorough: bool
-) -> tuple[Range | None, int]:
-    """The range of `goal` where every given number is at least zero, or None if that cannot be; and the work that took.
+class Solver:
+    """Being `thorough` also looks into large expressions, and reasons about products and quotients of unknowns."""
 
-    Being `thorough` also reasons about products and quotients of unknowns.
-    """
-    problem = _Problem(goal, list(given), congruences, thorough)
-    if problem.splits:
-        problem.propagate()
-    return problem.search(problem.rows, problem.splits[:_MOST_SPLITS]), problem.work
+    def __init__(self) -> None:
+        self.work, self.thorough = 0, False
+        self._answers: dict[object, Range | None] = {}
+
+    def range(self, goal: Form, given: list[Form], congruences: Congruences) -> Range | None:
+        """The range of `goal` where every given form is at least zero, or None if that cannot be."""
+        within = operator.attrgetter("open_atoms" if self.thorough else "near_atoms")
+        reach, chosen = set(within(goal)), []
+        while near := [form for form in given if not reach.isdisjoint(within(form))]:
+            given = [form for form in given if reach.isdisjoint(within(form))]
+            reach.update(*map(within, near))
+            chosen += near
+        congruences = {subject: pair for subject, pair in congruences.items() if within(subject) <= reach}
+        key = (goal, frozenset(chosen), frozenset(congruences.items()), self.thorough)
+        if key not in self._answers:
+            products = sorted((atom for atom in reach if atom.op == "mul"), key=lambda atom: atom.id)
+            problem = _Problem(goal, chosen, congruences, products, self.thorough)
+            if problem.splits:
+                problem.propagate()
+            self._answers[key] = problem.search(problem.rows, problem.splits[:_MOST_SPLITS])
+            self.work += problem.work
+        return self._answers[key]
 
 
 def _row(number: Number) -> Row:
@@ -38,30 +55,20 @@ def _row(number: Number) -> Row:
 
 
 class _Problem:
-    """The constraints that can bear on the goal, with what their atoms mean."""
+    """Constraints, with what their atoms mean."""
 
     def __init__(
-        self, goal: Number, given: list[Number], congruences: dict[Form, tuple[int, int]], thorough: bool
+        self, goal: Form, given: list[Form], congruences: Congruences, products: list[Atom], thorough: bool
     ) -> None:
         self.work = 20
-        self.rows: list[Row] = []
+        self.rows: list[Row] = list(map(_row, given))
         self.splits: list[list[list[Row]]] = []
         self.equations = [{**_row(goal), _GOAL: -1}]
-        reach = set(goal.open_atoms) if isinstance(goal, Form) else set()
-        chosen, waiting = [goal], [number for number in given if isinstance(number, Form)]
-        while near := [number for number in waiting if not reach.isdisjoint(number.open_atoms)]:
-            waiting = [number for number in waiting if reach.isdisjoint(number.open_atoms)]
-            reach.update(*(number.open_atoms for number in near))
-            chosen += near
-        self.rows += map(_row, chosen[1:])
         for subject, (modulus, residue) in congruences.items():
-            if subject.open_atoms <= reach:
-                self.equations.append({**_row(subject - residue), _GOAL - len(self.equations): -modulus})
-                chosen.append(subject)
-        atoms = list(dict.fromkeys(atom for number in chosen for atom, _ in terms_of(number)))
-        products = [atom for atom in reach if atom.op == "mul"]
+            self.equations.append({**_row(subject - residue), _GOAL - len(self.equations): -modulus})
+        atoms = list(dict.fromkeys(atom for form in (goal, *given, *congruences) for atom, _ in form.terms))
         for atom in atoms:
-            for cases in _meaning(atom, sorted(products, key=lambda each: each.id), chosen[1:], thorough):
+            for cases in _meaning(atom, products, given, thorough):
                 atoms += dict.fromkeys(
                     new for case in cases for number in case for new, _ in terms_of(number) if new not in atoms
                 )
@@ -120,11 +127,11 @@ def _equal(a: Number, b: Number) -> Case:
     return [a - b, b - a]
 
 
-def _meaning(atom: Atom, products: list[Atom], given: list[Number], thorough: bool) -> Iterator[list[Case]]:
+def _meaning(atom: Atom, products: list[Atom], given: list[Form], thorough: bool) -> Iterator[list[Case]]:
     """What holds of an atom. Of each list of cases, at least one does."""
     me, args = atom.form, atom.args
     yield [[*([me - int(atom.low)] if atom.low > -INF else []), *([int(atom.high) - me] if atom.high < INF else [])]]
-    match atom.op:
+    match atom.op if thorough or len(atom.near_atoms) > 1 else "":
         case "floordiv" if isinstance(args[1], int):
             yield [[args[0] - me * args[1], me * args[1] + (args[1] - 1) - args[0]]]
         case "mod" if isinstance(args[1], int):
@@ -168,7 +175,7 @@ def _cofactors(divisor: Form, products: list[Atom]) -> list[Number]:
     return found[:2]
 
 
-def _product(atom: Atom, given: list[Number], thorough: bool) -> Iterator[list[Case]]:
+def _product(atom: Atom, given: list[Form], thorough: bool) -> Iterator[list[Case]]:
     me = atom.form
     for index, factor in enumerate(atom.args):
         other = math.prod(atom.args[:index] + atom.args[index + 1 :])

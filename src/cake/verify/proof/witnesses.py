@@ -145,16 +145,16 @@ class Witnesses:
         options += [{name: size if name in (varied, SMS.name) else self._example[name] for name, size in shape.items()}]
         return next(filter(self._launches, options), None)
 
-    def run(self, shape: Shape) -> Outcome:
+    def run(self, shape: Shape, budget: int = MAX_WITNESS_STEPS) -> Outcome:
         """The first and the last cluster of a launch."""
         symbols = self._symbols(shape)
         x, y, z = grid_of(self.prepared.kernel, symbols)
         outcome = Outcome(None, [], True)
         for block in dict.fromkeys([(0, 0, 0), (x // self.prepared.kernel.cluster - 1, y - 1, z - 1)]):
             launch = self.prepared.launch({**symbols, **dict(zip(BLOCK, block, strict=True))})
-            solved = self._context.solved
-            self._context.most_work = solved + MAX_WITNESS_STEPS
-            execution = Execution(self.prepared, launch, Precision(thorough=True), MAX_WITNESS_STEPS)
+            solved = self._context.solver.work
+            self._context.most_work = solved + budget
+            execution = Execution(self.prepared, launch, Precision(thorough=True), budget)
             try:
                 for state in settle(execution, execution.start(self._context.known({}, {}))):
                     try:
@@ -174,12 +174,8 @@ class Witnesses:
             # A read of unwritten memory is often the first sign of a race, which says more.
             outcome.error = outcome.error or next(iter(execution.memory.unwritten_reads), None)
             outcome.doubts += execution.doubts or []
-            self.steps += (
-                MAX_WITNESS_STEPS
-                - execution.control.budget
-                + 4 * sum(len(script.steps) for script in execution.scripts)
-            )
-            self.steps += (self._context.solved - solved) // 2
+            self.steps += budget - execution.control.budget + 4 * sum(len(script.steps) for script in execution.scripts)
+            self.steps += (self._context.solver.work - solved) // 2
             if outcome.error or not outcome.finished:
                 break
         return outcome
