@@ -1,11 +1,13 @@
 import functools
 
+import numpy as np
 import pytest
 
 from cake.conformance import all_examples
 from cake.ir.node import Node
 from cake.ir.program import Instruction, instructions
 from cake.ir.serialize import from_json, to_json
+from cake.runtime import arrays
 from cake.runtime.compiler import compile_program
 from cake.runtime.executable import Executable
 from cake.simulate.run import simulate
@@ -30,6 +32,8 @@ def test_it_round_trips_through_json_and_compiles_cleanly(example):
 @pytest.mark.gpu
 @each_example
 def test_the_gpu_matches_the_reference(example):
+    if not example.fits(arrays.target(np.empty(0))):
+        pytest.skip("this GPU lacks the example's instructions")
     example.run(lambda program, arguments: Executable(program).launch(*arguments))
 
 

@@ -32,6 +32,7 @@ COMMANDS = {
     "report": "report",
     "generalize": "generalize",
     "export": "export",
+    "conform": "conform",
 }
 """Each command's module, in the order of `cake --help`. It defines `run`, or a `typer.Typer` named `app`."""
 

@@ -8,10 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from cake.ir.diagnostics import UNSUPPORTED, ScheduleError
 from cake.ir.dtypes import DType
 from cake.ir.program import Program
 from cake.schedules import Schedule
 from cake.simulate.run import poisoned
+from cake.targets import Target
+from cake.verify.codes import SHARED_BUDGET
 
 EXAMPLES: dict[str, Example] = {}
 
@@ -57,6 +60,18 @@ class Example:
 
     def program(self) -> Program:
         return self.schedule.specialize(*self._arguments()[1], **self.parameters)
+
+    def fits(self, target: Target) -> bool:
+        """Whether the target has the instructions and the shared memory. It must be the GPU's, or CAKE_TARGET."""
+        if target.name not in self.schedule.targets:
+            return False
+        try:
+            self.program()
+        except ScheduleError as refusal:
+            if any(found.code not in (UNSUPPORTED, SHARED_BUDGET) for found in refusal.diagnostics):
+                raise
+            return False
+        return True
 
     def run(self, execute: Callable[[Program, list[Any]], None]) -> None:
         """Raises `AssertionError` if what `execute` leaves in the outputs is not what the reference says."""

@@ -7,6 +7,7 @@ import numpy as np
 import cake
 from cake import DType, Out, Tensor, bf16, e4m3, e5m2, f16, f32, f64, i8, i32, i64, tf32, u8, u32
 from cake.conformance.example import Expect, example, normal
+from cake.targets import targets_with
 
 N, R = cake.dims("N R")
 Float, Whole = cake.OneOf(f32, f64, bf16, f16), cake.OneOf(i32, i64, u32)
@@ -14,7 +15,8 @@ Source, Converted = (
     cake.OneOf(f32, bf16, f16, e4m3, i32),
     cake.OneOf(bf16, f16, e4m3, e5m2, tf32, f32, f64, i32, i8, u8),
 )
-TARGET = "sm_90a"
+TARGET = targets_with()
+"""An example is declared for every target, and runs on those that have its instructions."""
 
 
 def one_team(warps: int = 1) -> Any:
@@ -153,7 +155,7 @@ def control_flow(starts: Tensor[i32, 64], scale: i32, steps: Out[i32, 64], sums:
         for term in cake.range(me, first, 3):
             total += term * scale
         cake.pin(total)
-        steps[me], sums[me] = count, total
+        steps[me], sums[cake.assume_distinct(me, "threads have their own numbers")] = count, total
 
 
 @example(control_flow)
