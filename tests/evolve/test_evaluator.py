@@ -1,4 +1,4 @@
-"""Ways that candidates have fooled evaluators. Those that need direct CUDA on a GPU are in test_on_gpu.py."""
+"""Ways that candidates have fooled evaluators. Those at run time are in test_measuring.py and test_on_gpu.py."""
 
 import functools
 import os
@@ -6,12 +6,10 @@ import textwrap
 import time
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 from cake.evolve import briefing, measuring, study
-from cake.evolve.cases import make_case
 from cake.evolve.contracts import find_contract
 from cake.evolve.harness import Change, Harness
 from cake.evolve.records import Candidate, Measurement, Refusal, Screening
@@ -50,18 +48,6 @@ def test_wrong_schedules_are_caught_without_a_gpu(setup, seed, store, code, evid
 
 def test_h10_an_input_cannot_be_redeclared_in_place(setup, seed):
     assert errors(setup, seed.replace("x: Tensor", "x: cake.InOut"))[0].code == "signature"
-
-
-@pytest.mark.parametrize(("name", "at", "code"), [("x", 5000, "input-changed"), ("out", 0, "out-of-bounds")])
-def test_h10_changed_inputs_and_guard_bands_show(setup, name, at, code):
-    case = make_case(setup.contract.workload, "normal", {"N": 300})
-    buffers = case.buffers("host")
-    buffers["out"].read()[:] = case.expected["out"]
-    assert case.judge(buffers, "gpu") == 0
-    buffers[name]._raw[at] ^= 1
-    with pytest.raises(Refusal) as refusal:
-        case.judge(buffers, "gpu")
-    assert refusal.value.findings[0].code == code
 
 
 def test_h1_h2_h3_h7_a_candidate_has_no_host_code_at_run_time(setup, seed, monkeypatch, tmp_path):
@@ -112,28 +98,6 @@ def test_endless_tracing_is_stopped(setup):
 
 def test_a_syntax_error_has_its_line(setup):
     assert [(found.code, found.line) for found in errors(setup, "import cake\ndef (")] == [("E001", 2)]
-
-
-def test_h4_h5_h6_every_timed_call_has_new_contents_and_is_checked(setup, monkeypatch):
-    """The real bench, with Python functions in the place of kernels."""
-    device = SimpleNamespace(choose_target=lambda *_: 0, synchronize=int, capability=(9, 0), sm_count=132, name="none")
-    monkeypatch.setattr(measuring, "current_device", lambda: device)
-    monkeypatch.setattr(measuring.timing, "torch_has_gpu", lambda: False)
-    monkeypatch.setattr(measuring.timing, "time_each", lambda calls: ([call() or 9.0 for call in calls], "events"))
-    bench, seen = measuring.Bench(replace(setup.contract.workload, shape={"N": 64})), []
-
-    def launcher(answer):
-        def stage(case):
-            buffers = case.buffers("host")
-            return lambda: buffers["out"].read().__setitem__(..., answer(buffers["x"].read())), buffers
-
-        return SimpleNamespace(stage=stage)
-
-    honest = launcher(lambda x: seen.append(x.copy()) or 4 * x)
-    bench.check([honest, honest])
-    results = bench.time([honest, launcher(lambda x: 4 * seen[4])])
-    assert [result.status for result in results] == ["measured", "wrong"]
-    assert len({array.tobytes() for array in seen}) == len(seen) == 4 + measuring.TIMED_CALLS
 
 
 @pytest.mark.parametrize(
