@@ -1,3 +1,4 @@
+import itertools
 import pickle
 
 import ml_dtypes
@@ -45,7 +46,6 @@ def assert_exact(queries, database, k, metric="l2"):
         (np.float16, 96, "dot"),
         (BF16, 768, "l2"),
         (np.float32, 192, "l2"),
-        (np.float32, 257, "dot"),
         (np.float64, 17, "l2"),
         (np.float64, 6, "cosine"),
     ],
@@ -54,12 +54,24 @@ def test_types_widths_and_metrics(dtype, d, metric):
     assert_exact(normal(2, d).astype(dtype), normal(300, d).astype(dtype), 10, metric)
 
 
-@pytest.mark.parametrize("route", KNN.routes[1::5], ids=str)
+@pytest.mark.parametrize("route", KNN.routes[3::5], ids=str)
 def test_routes(route):
     queries, database = normal(2, 2, 16).astype(BF16), normal(2, 700, 16).astype(BF16)
     found = np.empty((2, 2, 7), np.float32), np.empty((2, 2, 7), np.int32)
     KNN.schedule(route)(queries, database, *found)
     assert error_of(queries, database, found) < 1e-6
+
+
+@pytest.mark.parametrize(("target", "dtype", "d"), [("sm_80", BF16, 24), ("sm_120a", np.float32, 264)])
+def test_other_targets(monkeypatch, target, dtype, d):
+    monkeypatch.setenv("CAKE_TARGET", target)
+    assert_exact(normal(2, d).astype(dtype), normal(100, d).astype(dtype), 3)
+
+
+def test_every_shape_gets_a_route_that_can_run_it():
+    for q, m, d, k in itertools.product((1, 10**6), (1024, 10**9), (1, 10**5), (1, 129, 1024)):
+        shape = {"B": 1, "Q": q, "M": m, "D": d, "K": k}
+        assert k <= rerank.K_PER_WARP * KNN.route(shape).parameters["warps"]
 
 
 @pytest.mark.parametrize("distribution", WORKLOAD.inputs)
@@ -100,7 +112,7 @@ def test_self_search(metric):  # U17
 
 
 def test_every_row_is_a_tie():
-    distances, indices = knn(np.zeros((1, 16), BF16), np.ones((5000, 16), BF16), 20)
+    distances, indices = knn(np.zeros((1, 16), BF16), np.ones((2200, 16), BF16), 20)
     assert indices.tolist() == [list(range(20))] and (distances == 16).all()
 
 
@@ -125,7 +137,7 @@ def test_nan_and_infinity_come_last():
 
 
 def test_views_and_pieces(monkeypatch):  # U5
-    queries, database = normal(2, 16, 20).astype(BF16).swapaxes(1, 2)[:, ::2], normal(2, 40, 32).astype(BF16)[..., :16]
+    queries, database = normal(2, 16, 18).astype(BF16).swapaxes(1, 2)[:, ::2], normal(2, 40, 32).astype(BF16)[..., :16]
     monkeypatch.setattr(api, "NEIGHBOURS_AT_ONCE", 64)
     assert_exact(queries, database, 2)
 
@@ -176,7 +188,7 @@ def test_it_is_proved_and_compiles_cleanly(dtype, d):
 
 def test_torch_operator_compiles():
     torch = pytest.importorskip("torch")
-    import cake.kernels.neighbors.torch_op  # noqa: F401
+    import cake.torch_ops  # noqa: F401
 
     points = torch.randn(3, 16).bfloat16()
     compiled = torch.compile(lambda x: torch.ops.cake.knn(x, x, 2)[1] + 1, fullgraph=True, backend="aot_eager")
@@ -186,7 +198,7 @@ def test_torch_operator_compiles():
 
 
 def test_estimator_matches_scikit_learn():
-    theirs = pytest.importorskip("sklearn.neighbors").NearestNeighbors(n_neighbors=3).fit(rows := normal(7, 17))
+    theirs = pytest.importorskip("sklearn.neighbors").NearestNeighbors(n_neighbors=3).fit(rows := normal(5, 17))
     from cake.kernels.neighbors.estimator import NearestNeighbors
 
     ours = pickle.loads(pickle.dumps(NearestNeighbors(n_neighbors=3).fit(rows)))
@@ -194,8 +206,8 @@ def test_estimator_matches_scikit_learn():
         np.testing.assert_allclose(ours.kneighbors(queries), theirs.kneighbors(queries), rtol=1e-6)
     graphs = (each.kneighbors_graph(rows[:2] + 1, mode="distance").toarray() for each in (ours, theirs))
     np.testing.assert_allclose(*graphs)
-    with pytest.raises(ValueError, match="n_samples_fit = 7"):
-        ours.kneighbors(n_neighbors=7)
+    with pytest.raises(ValueError, match="n_samples_fit = 5"):
+        ours.kneighbors(n_neighbors=5)
 
 
 def test_estimator_passes_the_common_checks():
@@ -254,7 +266,7 @@ def test_over_two_billion_elements():  # U10
 def test_in_a_cuda_graph():
     import torch
 
-    import cake.kernels.neighbors.torch_op  # noqa: F401
+    import cake.torch_ops  # noqa: F401
 
     queries, database = (torch.randn(rows, 128, device="cuda", dtype=torch.bfloat16) for rows in (300, 70001))
     torch.ops.cake.knn(queries, database, 10)

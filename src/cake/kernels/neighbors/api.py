@@ -11,12 +11,12 @@ from cake.kernels.neighbors.metrics import METRICS
 from cake.kernels.neighbors.shortlist import Real
 from cake.runtime import arrays
 
-MOST_ROWS = 1 << 30
-"""Rows are counted in 32 bits, with room for a split's last step. Their offsets are 64-bit."""
+MOST_ROWS = 10**9
+"""Rows are counted in 32 bits, and a list's row numbers can run to twice M. Their offsets are 64-bit."""
 MOST_COLUMNS = 1 << 20
 """Up to here, the first pass's relative errors stay well below one."""
-NEIGHBOURS_AT_ONCE = 1 << 22
-"""The most that one launch finds, which bounds its scratch memory."""
+NEIGHBOURS_AT_ONCE, PAIRS_AT_ONCE = 1 << 21, 1 << 37
+"""The most that one launch finds and compares, which bounds its scratch memory."""
 
 
 @arrays.replayed
@@ -33,14 +33,14 @@ def knn(queries: Any, database: Any, k: int, *, metric: str = "l2") -> tuple[Any
     indices = arrays.empty(queries, shape, i32)
     if 0 not in shape:
         given = arrays.contiguous(queries), arrays.contiguous(database), distances, indices
-        _search(*(array if array.ndim == 3 else array.reshape(1, *array.shape) for array in given), metric)
+        _search(*(array if array.ndim == 3 else array.reshape(1, *array.shape) for array in given), metric=metric)
     return distances, indices
 
 
-def _search(queries: Any, database: Any, distances: Any, indices: Any, metric: str) -> None:
+def _search(queries: Any, database: Any, distances: Any, indices: Any, *, metric: str) -> None:
     (batches, q, d), m, k = queries.shape, database.shape[1], indices.shape[2]
     # Pieces of whole batches, or of one batch's queries, are contiguous; steps of eight keep them aligned.
-    rows = NEIGHBOURS_AT_ONCE // max(k, 8) // 8 * 8
+    rows = min(NEIGHBOURS_AT_ONCE // max(k, 8), PAIRS_AT_ONCE // m) // 8 * 8
     if batches * q <= rows or (batches <= 8 and q <= rows):
         KNN.choose(B=batches, Q=q, M=m, D=d, K=k)(queries, database, distances, indices, metric=metric)
         return
@@ -49,7 +49,7 @@ def _search(queries: Any, database: Any, distances: Any, indices: Any, metric: s
         base = arrays.contiguous(database[first : first + step])
         for top in range(0, q, rows):
             piece = slice(first, first + step), slice(top, top + rows)
-            _search(arrays.contiguous(queries[piece]), base, distances[piece], indices[piece], metric)
+            _search(arrays.contiguous(queries[piece]), base, distances[piece], indices[piece], metric=metric)
 
 
 def check_search(queries: Any, database: Any, k: Any, metric: Any) -> int:

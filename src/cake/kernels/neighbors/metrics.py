@@ -32,7 +32,8 @@ class Errors:
     """Relative errors of the first pass."""
 
     product: float
-    """Of |q| |x|. A step of 16 products truncates 17 addends two bits below the last place, then the sum: 5.25 ulp."""
+    """Of |q| |x|. Since Hopper, a step of 16 products truncates 17 addends two bits below the last place, and then the
+    sum: 5.25 ulp. Before, a step of 8 kept one such bit: 5.5 ulp."""
     square: float
     """Of a sum of squares, taken in eight or more chains."""
     rounding: float
@@ -45,7 +46,7 @@ class Errors:
     @staticmethod
     def of(d: int, dtype: DType, number_mask: Any) -> Errors:
         return Errors(
-            product=(d / 2 + 16) * 2.0**-23,
+            product=(d / (2 if cake.target().capability >= (9, 0) else 1) + 16) * 2.0**-23,
             square=(d / 8 + 16) * 2.0**-24,
             rounding=0.0 if dtype.size == 2 else 1.01 * 2.0**-8,
             packing=(number_mask + 1).to(f32) * 2.0**-23 + _SLACK,

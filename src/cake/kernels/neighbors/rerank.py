@@ -15,6 +15,7 @@ import cake
 from cake import Out, Tensor, Tile, f32, f64, i32, tune
 from cake.kernels.neighbors.metrics import EMPTY, HUGE, METRICS, Errors, Metric, rounded
 from cake.kernels.neighbors.shortlist import KEPT, LISTS, B, D, M, Q, Real, number_mask, row_in_list
+from cake.kernels.portable import EVERY_TARGET, follow_previous_launch
 
 K = "K"
 Distance = cake.OneOf(f32, f64)
@@ -55,7 +56,7 @@ def _over_warp(op: str, value: Any) -> Any:
 
 
 def _count_in_warp(conditions: Tile) -> Any:
-    return sum(cake.popcount(cake.ballot(each)) for each in conditions.regs).to(f32)
+    return reduce(add, (cake.popcount(cake.ballot(each)) for each in conditions.regs)).to(f32)
 
 
 class Nearest:
@@ -82,7 +83,7 @@ class Nearest:
     def make_room(self, k: Any) -> None:
         """After each batch of offers: if another might not fit, keep only the k nearest."""
         team, count = self._team, self._settled_count()
-        with cake.when(count > 2 * k + SPARE):
+        with cake.when(count > 2 * k + SPARE, rare=True):
             for rank, distance, row in self._ranked(count):
                 with cake.when(rank < k):
                     self._best[0][rank], self._best[1][rank] = distance, row
@@ -113,8 +114,10 @@ class Nearest:
         for place in cake.range(cake.thread(), count, self._team.threads):
             distance, row, rank = self._distances[place], self._rows[place], cake.var(0)
             for first in cake.range(0, count, 4, unroll=2):
-                others = (buffer.load(cake.private(4), at=first) for buffer in (self._distances, self._rows))
-                rank += _before(*others, distance, row).to(i32).fold("add", 1).regs[0]
+                others, other_rows = (
+                    buffer.load(cake.private(4), at=first) for buffer in (self._distances, self._rows)
+                )
+                rank += _before(others, other_rows, distance, row).to(i32).fold("add", 1).regs[0]
             _assume_count(rank, self._most)
             yield cake.assume_distinct(rank, "rows are distinct, so their ranks are too"), distance, row
 
@@ -217,7 +220,7 @@ def _squared_norm(queries: Tensor, centre: Tensor | None, batch: Any, query: Any
 
 
 @cake.schedule(
-    target="sm_90a",
+    target=EVERY_TARGET,
     name="knn-rerank",
     static=[D, KEPT],
     example={"B": 1, "Q": 128, "M": 131072, "D": 128, "L": 528, "T": 4, "K": 10},
@@ -257,7 +260,7 @@ def rerank(
         nearest.start()
         with cake.leader():
             counts.store(cake.zeros(i32, cake.private(2)))
-        cake.grid_wait()
+        follow_previous_launch()
         ruler.start(batch, query)
         square = _squared_norm(queries, centre, batch, query)
         tops, greatest = cake.full(f32, cake.private(kept), EMPTY), cake.var(0.0)
@@ -275,7 +278,7 @@ def rerank(
         for which in own_lists:
             found = keys.load(tops.layout, at=(batch, query, which, 0))
             passed = (found >= cutoff).to(i32).fold("add", 1).regs[0]
-            with cake.when(passed == kept):
+            with cake.when(passed == kept, rare=True):
                 place = counts.atomic("add", 1, at=1, fetch=True)
                 with cake.when(place < spilled.shape[1]):
                     spilled[place] = which

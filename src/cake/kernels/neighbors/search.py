@@ -7,6 +7,7 @@ from cake import Out, Tensor, f32, i32, tune
 from cake.kernels.neighbors.metrics import METRICS
 from cake.kernels.neighbors.rerank import Distance, K, rerank
 from cake.kernels.neighbors.shortlist import B, D, M, Q, Real, sample_centre, shortlist, takes_two_strips
+from cake.kernels.portable import EVERY_TARGET
 
 MAX_GROUPS = 1024
 """In a list: their numbers take up to 10 of a key's bits."""
@@ -21,7 +22,7 @@ def count_splits(blocks: Any, m: Any, k: Any, sms: Any, width: int, group: int, 
     return cake.minimum(tiles, cake.cdiv(blocks * needed, sms) * sms // blocks)
 
 
-@cake.program(target="sm_90a", name="knn", static=[D], example={"B": 1, "Q": 128, "M": 131072, "D": 128, "K": 10})
+@cake.program(target=EVERY_TARGET, name="knn", static=[D], example={"B": 1, "Q": 128, "M": 131072, "D": 128, "K": 10})
 def search(
     queries: Tensor[Real, B, Q, D],
     database: Tensor[Real, B, M, D],
@@ -40,6 +41,8 @@ def search(
 ) -> None:
     """The K rows nearest to each query, nearest first, and their distances. Parameters change only the speed."""
     (batches, q, d), m, wide = queries.shape, database.shape[1], queries.dtype.size > 2
+    if "wgmma" not in cake.target().features:
+        teams, strips, width = 1, 1, 64
     strips = strips if takes_two_strips(queries) else 1
     blocks, spread = batches * cake.cdiv(q, 64 * teams * strips), spread * ROUNDED_SPREAD if wide else spread
     lists = 4 * count_splits(blocks, m, indices.shape[2], cake.sm_count(), width, group, spread)

@@ -12,10 +12,10 @@ from typing import Any
 import cake
 from cake import Out, Tensor, Tile, View, bf16, f16, f32, f64, i32, tune
 from cake.kernels.neighbors.metrics import EMPTY, METRICS, rounded
+from cake.kernels.portable import EVERY_TARGET, follow_previous_launch, multiply
 
 B, Q, M, D, LISTS, KEPT = cake.dims("B Q M D L T")
 Real = cake.OneOf(bf16, f16, f32, f64)
-SHARED_BYTES = 224 * 1024
 SAMPLE = 256
 
 
@@ -32,7 +32,7 @@ def row_in_list(which: Any, place: Any, splits: Any, width: int) -> Any:
 
 
 def fits_tma(points: Tensor) -> bool:
-    return points.dtype.size == 2 and points.shape[2] % 8 == 0
+    return "tma" in cake.target().features and points.dtype.size == 2 and points.shape[2] % 8 == 0
 
 
 def takes_two_strips(points: Tensor) -> bool:
@@ -40,7 +40,7 @@ def takes_two_strips(points: Tensor) -> bool:
     return fits_tma(points) and points.shape[2] <= 128
 
 
-@cake.schedule(target="sm_90a", name="knn-centre", example={"B": 1, "M": 65536, "D": 128})
+@cake.schedule(target=EVERY_TARGET, name="knn-centre", dependent=True, example={"B": 1, "M": 65536, "D": 128})
 def sample_centre(database: Tensor[Real, B, M, D], centre: Out[Real, B, D]) -> None:
     """The mean of evenly spaced rows. Any point would be correct: a central one keeps the rounding errors small."""
     batches, m, d = database.shape
@@ -48,7 +48,7 @@ def sample_centre(database: Tensor[Real, B, M, D], centre: Out[Real, B, D]) -> N
     pieces = cake.cdiv(d, 8)
     block = cake.grid(batches * pieces)
     with team:
-        cake.launch_dependents()
+        follow_previous_launch()
         batch, column = block // pieces, block % pieces * 8 + cake.warp()
         count, total = cake.minimum(m, SAMPLE), cake.var(0.0, f64)
         for first in range(0, SAMPLE, 32):
@@ -60,10 +60,10 @@ def sample_centre(database: Tensor[Real, B, M, D], centre: Out[Real, B, D]) -> N
 
 
 def _convert(view: View, source: Tensor, centre: Tensor | None, at: tuple[Any, Any, Any], cols: int) -> None:
-    """What TMA cannot do: copy rows that are not 16-byte aligned, or centre and round wide ones."""
+    """Copy without TMA, which can neither read rows that are not 16-byte aligned nor centre and round wide ones."""
     batch, row, col = at
     size = source.dtype.size
-    run, span = (max(2, 16 // size) if source.shape[2] * size % 16 == 0 else 2), 32 if size == 8 else 64
+    run, span = 16 // size if source.shape[2] * size % 16 == 0 else 2, 32 if size == 8 else 64
     rows = min(view.shape[0], 128)
 
     def piece(top: int, left: Any, span: int) -> None:
@@ -78,6 +78,22 @@ def _convert(view: View, source: Tensor, centre: Tensor | None, at: tuple[Any, A
                 piece(top, left, span)
         if cols % span:
             piece(top, cols // span * span, cols % span)
+
+
+def _start_product(sums: Tile | None, a: Tile | View, b: View) -> Tile:
+    """`a @ b`, added to `sums` if there are any."""
+    layout = cake.fragment(64, b.shape[1])
+    if "wgmma" in cake.target().features:
+        result = cake.empty(f32, layout) if sums is None else sums
+        cake.wgmma(result, a, b, accumulate=sums is not None)
+    else:
+        multiply(result := cake.zeros(f32, layout) if sums is None else sums, a, b)
+    return result
+
+
+def _finish_products() -> None:
+    if "wgmma" in cake.target().features:
+        cake.wgmma_wait()
 
 
 class BestGroups:
@@ -108,7 +124,7 @@ class BestGroups:
 
 
 @cake.schedule(
-    target="sm_90a",
+    target=EVERY_TARGET,
     name="knn-shortlist",
     static=[D, KEPT],
     example={"B": 1, "Q": 128, "M": 131072, "D": 128, "L": 528, "T": 4},
@@ -135,7 +151,7 @@ def shortlist(
     points, resident = 64 * strips * teams, d <= 256
     cake.require(strips == 1 or takes_two_strips(queries), "two strips need aligned 16-bit rows, with D up to 128")
     depth, used = (cake.cdiv(d, 64) * 64, cake.cdiv(d, 16) * 16) if resident else (64, 64)
-    room = SHARED_BYTES // (2 * depth)
+    room = (cake.target().shared_bytes - 3 * 1024) // (2 * depth)
     stages = min(6, (room - points) // width if resident else room // (points + width))
 
     budget = (24, 56, 216) if by_tma else (104, 40, 184)
@@ -164,8 +180,7 @@ def shortlist(
         pipe.commit(slot)
 
     with loader, cake.leader() if by_tma else nullcontext():
-        cake.grid_wait()
-        cake.launch_dependents()
+        follow_previous_launch()
         for item in items:
             batch, first, _, tiles = locate(item)
             if resident:
@@ -177,7 +192,7 @@ def shortlist(
                     send(ring, row_tile, database, (batch, base, start))
 
     with norms:
-        cake.grid_wait()
+        follow_previous_launch()
         layout = cake.blocked(width, 16 if used % 32 else 32, run=8, across=128 // width)
         for item in items:
             batch, first, split, tiles = locate(item)
@@ -202,7 +217,7 @@ def shortlist(
                 longest.store(top, at=(batch, 4 * split + cake.warp()), mask=(first == 0) & (cake.lane() == 0))
 
     with search as me:
-        cake.grid_wait()
+        follow_previous_launch()
         layout, mask = cake.fragment(64, width), number_mask(m, splits, width, group)
         tops = [64 * (strips * me + strip) for strip in range(strips)]
         for item in items:
@@ -213,25 +228,25 @@ def shortlist(
                 query_ring.release(held)
             best, number = [BestGroups(kept, group, mask) for _ in tops], cake.var(0)
             for _ in tiles:
-                slot = ring.wait() if resident else None
+                if resident:
+                    slot = ring.wait()
                 for strip in range(strips):
-                    if slot:
-                        products = cake.empty(f32, layout)
-                        cake.wgmma(products, operands[strip], row_tile[slot].cols(0, used).T, accumulate=False)
+                    if resident:
+                        products = _start_product(None, operands[strip], row_tile[slot].cols(0, used).T)
                     else:
                         products = cake.zeros(f32, layout)
                         for _ in steps:
                             held, streamed = query_ring.wait(), ring.wait()
-                            cake.wgmma(products, query_tile[held].rows(tops[0], 64), row_tile[streamed].T)
-                            cake.wgmma_wait()
+                            _start_product(products, query_tile[held].rows(tops[0], 64), row_tile[streamed].T)
+                            _finish_products()
                             query_ring.release(held)
                             ring.release(streamed)
                     if strip == 0:
                         ready = term_ring.wait()
                         row_terms = terms[ready].load(layout.per_col)
                         term_ring.release(ready)
-                    if slot:
-                        cake.wgmma_wait()
+                    if resident:
+                        _finish_products()
                         if strip == strips - 1:
                             ring.release(slot)
                     best[strip].update(METRICS[metric].score(products, row_terms), number)

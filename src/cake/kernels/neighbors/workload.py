@@ -32,8 +32,8 @@ def distant(draw: Draw) -> dict[str, Any]:
 
 
 def error(given: Any, expected: Any, found: Any) -> float:
-    answers = ((each["distances"], each["indices"]) for each in (expected, found))
-    return search_error(given["queries"], given["database"], *answers)
+    right, answer = ((each["distances"], each["indices"]) for each in (expected, found))
+    return search_error(given["queries"], given["database"], right, answer)
 
 
 def flashlib(queries: Any, database: Any, K: int) -> Any:
