@@ -55,6 +55,8 @@ def summary(found):
 
 
 def main(*arguments):
+    if not KEPT.exists():
+        sys.exit("there are no measurements yet: run benchmarks/cost/measure.py on an H100")
     groups = {family: kept(family) for family in [name for name in arguments if name != "--rows"] or FAMILIES}
     groups["all"] = [each for rows in groups.values() for each in rows]
     predicted, lines = predictions(groups["all"]), []
@@ -69,7 +71,11 @@ def main(*arguments):
         for model, found in zip(("model", "roofline"), scores(rows, predicted), strict=True):
             lines.append([name, model, len(rows), *summary(found)])
     header = ["", "", "times", "median error", "90% below", "Spearman (least)", "best tenth within 3% (worst)"]
-    print(table(header, lines, left=2))
+    print(f"measured on {', '.join(sorted({each.card for each in groups['all']}))}")
+    print(table(header, lines, left=2), end="\n\n")
+    faults = predictions(kept("faults"))
+    rows = [[each.workload, each.variant, each.time_us, f"{faults[id(each)][0]:.1f}"] for each in kept("faults")]
+    print(table(["slowed on purpose", "", "measured us", "predicted us"], rows, left=2))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Time variants of the library's schedules, and keep the times with their IR for `accuracy.py`. Needs an H100.
 
-python benchmarks/cost/measure.py FOLDER [FAMILY ...]
+python benchmarks/cost/measure.py [FOLDER [FAMILY ...]]
 """
 
 import itertools
@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 
+from epilogues import EPILOGUES, nearest
 from slowed import FAULTS, slowed
 
 from cake import ScheduleError
@@ -19,6 +20,7 @@ from cake.cost.fit import prepare
 from cake.cost.measurements import Measurement
 from cake.microbenchmarks import microbenchmarks
 from cake.runtime.compiler import compile_program
+from cake.runtime.device import why_no_gpu
 from cake.runtime.samples import sample_arguments
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -57,7 +59,8 @@ def assign():
 
     sizes = [(32, 65536, 1024, 128), (1, 262144, 256, 128), (4, 100000, 2048, 64), (1, 65536, 2048, 512)]
     choices = grid(teams=(1, 2, 3), width=(64, 128), stages=(1, 2, 4)) + grid(width=(64, 128), blocks=(2,))
-    return variants("assign", assign, [dict(zip("BNKD", size, strict=True)) for size in sizes], choices)
+    yield from variants("assign", assign, [dict(zip("BNKD", size, strict=True)) for size in sizes], choices)
+    yield from variants("assign", nearest, [{"K": 1024}], grid(epilogue=EPILOGUES))
 
 
 def knn():
@@ -122,13 +125,16 @@ def outline(each):
     return replace(each.program, kernels=(), scratch=(), parameters=()), tuple(each.shape.items())
 
 
-def main(folder, *names):
+def main(folder=ROOT / "benchmarks/cost/measurements", *names):
     counts = {}
     for name in names or FAMILIES:
         PLANS.extend(FAMILIES[name]())
         counts[name] = len(PLANS) - sum(counts.values())
     # The workers are forked before this process touches the GPU.
     with multiprocessing.get_context("fork").Pool() as pool:
+        if why := why_no_gpu():
+            sys.exit(f"this needs a GPU, but {why}")
+        Path(folder).mkdir(parents=True, exist_ok=True)
         results = pool.imap(admitted, range(len(PLANS)))
         for name, count in counts.items():
             programs = list(filter(None, itertools.islice(results, count)))

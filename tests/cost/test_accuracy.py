@@ -5,7 +5,7 @@ import pytest
 
 from cake.cost import measurements
 from cake.cost.calibration import Calibration, Rates
-from cake.cost.fit import prepare, spearman
+from cake.cost.fit import prepare, score, spearman
 from cake.cost.model import total_us
 from cake.microbenchmarks import arithmetic, warp_products
 
@@ -31,3 +31,27 @@ def test_damaged_times_are_refused(cli, tmp_path):
     (tmp_path / "times").write_text("no")
     done = cli("calibrate", "--from", tmp_path / "times")
     assert done.status == 2 and "cake-measurements" in done.err
+
+
+def test_the_model_meets_its_figures_on_the_kept_measurements(study):
+    accuracy = study("accuracy.py")
+    if not accuracy["KEPT"].exists():
+        pytest.skip("no times have been measured: run benchmarks/cost/measure.py on an H100")
+    rows = [each for family in accuracy["FAMILIES"] for each in accuracy["kept"](family)]
+    model, roofline = accuracy["scores"](rows, accuracy["predictions"](rows))
+    assert model.count >= 200
+    assert model.median_error <= min(0.15, roofline.median_error)
+    assert np.median(list(model.spearman.values())) >= 0.85
+    assert np.median(list(model.regret.values())) <= 0.03
+
+
+def test_scores_are_by_workload():
+    times = {"a": [(10, 11), (20, 19), (30, 33)], "b": [(10, 30), (20, 20), (30, 10)]}
+    rows = [
+        measurements.Measurement("", name, str(predicted), None, time_us=measured)
+        for name, pairs in times.items()
+        for predicted, measured in pairs
+    ]
+    found = score(rows, lambda each: float(each.variant))
+    assert found.spearman == pytest.approx({"a": 1, "b": -1}) and found.regret == {"a": 0, "b": 2}
+    assert found.median_error == pytest.approx(1 / 11)

@@ -206,3 +206,19 @@ def test_a_bound_is_followed_through_shared_memory():
 
     found = estimate(told.trace(), data={"trips": [1000]})
     assert not found.assumptions and found.kernels[0].counts["special_instructions"] == 4 * 1000
+
+
+def test_it_tells_apart_epilogues_that_a_roofline_cannot(study):
+    module = study("epilogues.py")
+    found = {name: estimate(module["nearest"].trace(parameters={"epilogue": name})) for name in module["EPILOGUES"]}
+    counts = [each.kernels[0].counts for each in found.values()]
+    assert len({(count["tensor_operations"], count["dram_bytes"]) for count in counts}) == 1
+    assert found["compare_and_select"].time_us > 1.03 * max(found["packed"].time_us, found["two_passes"].time_us)
+    assert {each.hints[0].cause for each in found.values()} == {"exposed epilogue"}
+
+
+@pytest.mark.parametrize("schedule", [["matmul-tcgen05"], ["matmul-mma", "--target", "sm_80"]])
+def test_other_targets_products_and_copies_are_followed(cli, schedule):
+    found = cli("estimate", *schedule, "--json").json
+    assert found["time_us"] is None and not found["assumptions"]
+    assert found["kernels"][0]["counts"]["tensor_operations"] == pytest.approx(2 * 4096**3, rel=0.01)

@@ -15,11 +15,11 @@ SHIPPED = Path(__file__).parent / "calibrations"
 
 @dataclass(frozen=True)
 class Rates:
-    """Times are in cycles unless named otherwise. The defaults are a fit's first guess, and rank an uncalibrated
-    target's resources; they never yield a time."""
+    """Times are in cycles unless named otherwise. The defaults are nominal figures for an H100: a fit starts from
+    them, and they rank the resources of an uncalibrated target, for which they never yield a time."""
 
-    clock_mhz: float = 1900
-    droop: float = 0.12
+    clock_mhz: float = 1980
+    droop: float = 0.19
     """The share of the clock that is lost while all tensor cores are busy."""
     launch_us: float = 1.5
     block_start: float = 500
@@ -31,8 +31,10 @@ class Rates:
     special: float = 8.0
     lone_warp: float = 1.15
     """How much longer a warp takes when no other fills its gaps."""
-    beside_tensor: float = 1.1
+    beside_tensor: float = 1.3
     """How much longer arithmetic takes while an asynchronous product uses the register file."""
+    tensor_lost: float = 0.45
+    """What the product loses for each cycle of that arithmetic."""
     shared: float = 1.0
     """For one pass over the 32 banks."""
     product: float = 1.0
@@ -63,10 +65,12 @@ class Rates:
     dram_latency: float = 400
     """What a miss adds to the latency of L2."""
 
-    port_bytes_per_cycle: float = 60
+    port_bytes_per_cycle: float = 64
     """Between one multiprocessor and L2."""
     store_bytes_per_cycle: float = 30
-    l2_gb_per_s: float = 8000
+    l2_gb_per_s: float = 5500
+    shared_l2_gb_per_s: float = 10000
+    """For lines that several multiprocessors ask for at once."""
     dram_gb_per_s: float = 3000
     l2_mb: float = 30
     """What stays in L2 when every multiprocessor reads it."""

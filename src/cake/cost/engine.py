@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cake.cost.calibration import Rates
-from cake.cost.prices import DRAM, L2, PORT, RESOURCES, SCHEDULERS, SHARED, TENSOR, Price, price, product_cycles
+from cake.cost.prices import DRAM, FMA, L2, PORT, RESOURCES, SCHEDULERS, SHARED, TENSOR, Price, price, product_cycles
 from cake.cost.steps import Product, Step, Transfer
 from cake.cost.walk import Event, Team
 from cake.ir import effects
@@ -26,7 +26,7 @@ class WhatIf:
     """Costs to leave out, to learn what removing them would gain."""
 
     no_conflicts: bool = False
-    prompt_loads: bool = False
+    early_loads: bool = False
     free_arithmetic: bool = False
     multicast: bool = False
 
@@ -75,7 +75,7 @@ def transfer_cycles(transfer: Transfer, size: float, rates: Rates, sms: float, w
     halved = what_if.multicast and transfer.could_multicast
     return [
         size * fan_out / (rates.port_bytes_per_cycle if reads else rates.store_bytes_per_cycle),
-        per_rate / rates.l2_gb_per_s / (1 + halved),
+        per_rate / (rates.shared_l2_gb_per_s if reads and transfer.sharers >= 2 else rates.l2_gb_per_s) / (1 + halved),
         per_rate * transfer.misses / rates.dram_gb_per_s,
     ]
 
@@ -115,6 +115,7 @@ class Engine:
             effects.Waits: self._wait,
             effects.Arrives: self._arrive,
             effects.Delivers: self._arrive,
+            effects.Signals: self._signal,
             effects.Meets: self._meet,
             effects.Commits: self._commit,
             effects.Drains: self._drain,
@@ -186,6 +187,11 @@ class Engine:
         beside = agent.schedulers[0][TENSOR] > now and not step.counts["warp_product"]
         slower = self.rates.beside_tensor if beside else 1.0
         end = now + alone * slower
+        if beside:
+            # The delay falls on the next product, since the one in progress has been given its end already.
+            lost = self.rates.tensor_lost * max((need for pipe, need in demands if pipe <= FMA), default=0.0)
+            for own in agent.schedulers:
+                own[TENSOR] += lost
         for pipe, need in demands:
             need *= event.warps if pipe == SHARED else slower
             for own in (free,) if pipe == SHARED else agent.schedulers:
@@ -225,6 +231,10 @@ class Engine:
                 self._open(signal, self.rates.poll)
         return now
 
+    def _signal(self, agent: Agent, action: effects.Signals, detail: Any, now: float) -> float:
+        self._arrive(agent, action, detail, max(now, agent.open.get(action.queue, (0.0, 0.0))[1]))
+        return now
+
     def _meet(self, agent: Agent, action: effects.Meets, detail: Any, now: float) -> float | None:
         if detail is None:
             return now
@@ -256,19 +266,21 @@ class Engine:
         end = max(now, *(own[TENSOR] for own in agent.schedulers)) + product_cycles(product, rates)
         for own in agent.schedulers:
             own[TENSOR] = end
-        self._join(agent, product.queue or "", end, end + rates.product_latency)
+        self._join(agent, product.queue, end, end + rates.product_latency)
         return max(now, end - rates.product_queue)
 
     def _transfer(self, agent: Agent, transfer: Transfer, detail: Any, now: float) -> float:
         rates, free, access = self.rates, agent.free, transfer.access
         cycles = transfer_cycles(transfer, detail[0] * transfer.bytes, rates, self.sms, self.what_if)
-        for resource, need in zip((PORT, L2, DRAM), cycles, strict=True):
-            free[resource] = max(free[resource], now) + need
         latency = rates.l2_latency + rates.copy_latency * transfer.bulk
+        early = self.what_if.early_loads and access.mode == "read"
+        asked = max(0.0, now - latency - rates.dram_latency - max(cycles)) if early else now
+        for resource, need in zip((PORT, L2, DRAM), cycles, strict=True):
+            free[resource] = max(free[resource], asked) + need
         if access.mode == "read" or transfer.into:
             # Blocks that share a line all wait for the one that missed.
             latency += rates.dram_latency * min(1.0, transfer.misses * transfer.sharers / transfer.fan_out)
-            read = done = now if self.what_if.prompt_loads else max(free[PORT], free[L2], free[DRAM]) + latency
+            read = done = max(now, max(free[PORT], free[L2], free[DRAM]) + latency)
         else:
             read = now if self.what_if.free_arithmetic else free[PORT] + rates.copy_latency * transfer.bulk
             done = max(free[PORT], free[L2]) + latency

@@ -39,6 +39,7 @@ def _greatest(amounts: Any) -> Any:
 class Adviser:
     def __init__(self, launch: Launch, outcome: Outcome, rates: Rates) -> None:
         self.launch, self.outcome, self.rates = launch, outcome, rates
+        self._conflicts_gain = 0.0
 
     def findings(self) -> Iterator[Finding]:
         for suspect in (self._conflicts, self._loads, self._arithmetic, self._multicast, self._balance):
@@ -60,13 +61,13 @@ class Adviser:
                         excess[at] += warps * counts["conflicts"] * self.launch.per_sm / self.launch.kernel.cluster
                         ways[at] = 1 + counts["conflicts"] / counts["passes"]
         if self._matters(excess.total()):
-            where = _greatest(excess)
+            where, self._conflicts_gain = _greatest(excess), self._gain(WhatIf(no_conflicts=True))
             yield Finding(
                 "bank conflicts",
                 f"this access to shared memory takes {ways[where]:.3g} times the passes that it needs",
                 "swizzle the buffer, or pad its rows by 16 bytes",
                 where,
-                self._gain(WhatIf(no_conflicts=True)),
+                self._conflicts_gain,
             )
 
     def _loads(self) -> Iterator[Finding]:
@@ -80,7 +81,7 @@ class Adviser:
                 stalls[step, awaits] = max(stalls[step, awaits], waiting if awaits else loading)
         if not self._matters(stalls.total()) or max(self.outcome.busy[PORT:]) > 0.9 * self.outcome.cycles:
             return
-        (step, awaits), gain = _greatest(stalls), self._gain(WhatIf(prompt_loads=True))
+        (step, awaits), gain = _greatest(stalls), self._gain(WhatIf(early_loads=True))
         if awaits and isinstance(step.action, effects.Waits):
             barrier = step.action.barrier.barrier
             yield Finding(
@@ -115,7 +116,7 @@ class Adviser:
             return
         where = _greatest(lines)
         detail = f"{lines[where] / lines.total():.0%} of it is on this line, limited by {_greatest(pipes[where])}"
-        gain = self._gain(WhatIf(free_arithmetic=True))
+        gain = self._gain(WhatIf(free_arithmetic=True)) - self._conflicts_gain
         if gain > 0:
             yield Finding(
                 "exposed epilogue" if multiplies else "arithmetic",

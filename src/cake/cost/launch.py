@@ -180,8 +180,9 @@ class Launch:
                 for pipe, need in engine.prices[step.index].demands:
                     busy[pipe] += warps * need / (1 if pipe == SHARED else SCHEDULERS)
                 if isinstance(step.action, Product):
-                    busy[TENSOR] += team.times[step] * rates.product * step.action.operations / 1024
-                    busy[SHARED] += team.times[step] * rates.operand * step.action.operand_bytes / 128
+                    times = team.times[step] * step.action.blocks
+                    busy[TENSOR] += times * rates.product * step.action.operations / 1024
+                    busy[SHARED] += times * rates.operand * step.action.operand_bytes / 128
             for transfer, size in team.bytes.items():
                 for offset, need in enumerate(transfer_cycles(transfer, size, rates, engine.sms, engine.what_if)):
                     busy[PORT + offset] += need

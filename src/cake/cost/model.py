@@ -11,18 +11,18 @@ import numpy as np
 from cake.cost.calibration import Calibration, Rates, calibration_for
 from cake.cost.hints import WORTHWHILE, Adviser, line_shares
 from cake.cost.launch import Launch, Outcome
-from cake.cost.prices import DRAM, L2, RESOURCES
+from cake.cost.prices import DRAM, L2, RESOURCES, SCHEDULERS
 from cake.cost.result import Entry, Estimate, Hint, KernelEstimate, Span, line_of
 from cake.cost.steps import Product, blocks_on
 from cake.cost.survey import Survey
 from cake.ir.diagnostics import Location
 from cake.ir.expr import SMS, Symbol, leaves
 from cake.ir.launch import Symbols, check_requirements, example_symbols, shape_of
-from cake.ir.program import Program
+from cake.ir.program import Program, statements
 from cake.targets import target_named
 
 Shape = Mapping[str, int | float]
-SATURATED = 0.7
+SATURATED = 0.6
 """A resource that is busier than this is the bottleneck; if none is, latency is."""
 
 
@@ -67,6 +67,10 @@ def launches(
     """All that does not depend on a calibration's rates."""
     arrays, found, written = checked_data(program, symbols, data or {}), [], set[str]()
     for line, mean in (odds or {}).items():
+        if not any(
+            part.bodies and part.where.line == line for each in program.kernels for part in statements(each.body)
+        ):
+            raise ValueError(f"{program.name} has no branch or loop at line {line}")
         if not 0 <= mean <= 1e9:
             raise ValueError(f"the body at line {line} cannot run {mean} times a visit")
     for kernel in program.kernels:
@@ -173,8 +177,11 @@ def counts_of(launch: Launch) -> dict[str, float]:
     blocks = launch.survey.blocks * launch.evenness / launch.kernel.cluster
     for team in launch.teams:
         for step, warps in team.warp_times.items():
-            product = step.action.operations if isinstance(step.action, Product) else 0
-            counts["tensor_operations"] += blocks * warps * (product + step.counts["warp_product"])
+            if isinstance(product := step.action, Product):
+                counts["tensor_operations"] += (
+                    blocks * team.times[step] * SCHEDULERS * product.blocks * product.operations
+                )
+            counts["tensor_operations"] += blocks * warps * step.counts["warp_product"]
             for pipe in ("alu", "fma", "special", "shuffle", "memory"):
                 counts[f"{pipe}_instructions"] += blocks * warps * step.counts[pipe]
             counts["bank_conflicts"] += blocks * warps * step.counts["conflicts"]

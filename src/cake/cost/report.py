@@ -16,6 +16,7 @@ from cake.cost.steps import TENSOR_CORES
 from cake.ir.diagnostics import Diagnostic
 from cake.ir.effects import Drains, Effect
 from cake.ir.program import Kernel, Program, instructions, statements
+from cake.ir.resources import TensorMemory
 from cake.targets import target_named
 
 SPANS_SHOWN, CONTEXT = 110, 3
@@ -40,7 +41,7 @@ def render(
     ]
     findings = [
         *({"kind": d.severity, "title": d.code.id, "item": d, "fix": d.fix or d.code.fix} for d in diagnostics),
-        *({"kind": "hint", "title": f"{h.cause}, up to {h.gain:.0%}", "item": h, "fix": h.fix} for h in estimate.hints),
+        *({"kind": "hint", "title": f"{h.cause}, gain {h.gain:.0%}", "item": h, "fix": h.fix} for h in estimate.hints),
     ]
     return environment.from_string(Path(__file__).with_name("report.html").read_text(encoding="utf-8")).render(
         program=program,
@@ -70,6 +71,7 @@ def _memory_map(kernel: Kernel) -> list[dict[str, Any]]:
             "parts": [(buffer.offset + n * buffer.stage_bytes, buffer.matrix_bytes) for n in range(buffer.stages)],
         }
         for buffer in kernel.buffers
+        if not isinstance(buffer, TensorMemory)
     ]
     parts = [(barrier.offset, barrier.end - barrier.offset) for barrier in kernel.barriers]
     note = f"{sum(barrier.stages for barrier in kernel.barriers)} mbarriers"

@@ -40,7 +40,7 @@ class Hint:
 
     def __str__(self) -> str:
         gain = f"{self.gain:.0%}" + (f", {self.gain_us:.3g} us" if self.gain_us is not None else "")
-        return f"{self.where}: {self.cause} (up to {gain}): {self.message}\n  fix: {self.fix}"
+        return f"{self.where}: {self.cause} (gain {gain}): {self.message}\n  fix: {self.fix}"
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from cake.ir import effects
 from cake.ir.diagnostics import NOWHERE, Location
 from cake.ir.expr import Value
 from cake.ir.program import Body, For, If, Instruction, RoleRegion, Statement, While, instructions
-from cake.ir.resources import NamedBarrier, Role
+from cake.ir.resources import NamedBarrier, Role, TensorMemory
 
 Counts = dict[str, float]
 Path = tuple[float, tuple[tuple[str, float], ...]]
@@ -51,9 +51,11 @@ class Product(effects.Effect):
     """Asynchronous work for the tensor cores."""
 
     operations: float
-    """Of one warp, were the product spread over four."""
+    """For each of a multiprocessor's four schedulers."""
     operand_bytes: int
-    queue: str | None
+    queue: str
+    blocks: int
+    """How many multiprocessors do that much."""
 
 
 @dataclass(eq=False)
@@ -192,15 +194,17 @@ class Outline:
         delivers = next((effect for effect in every if isinstance(effect, effects.Delivers)), None)
         if operations := counts.pop("tensor", 0):
             reads = [each for each in every if isinstance(each, effects.SharedAccess) and each.until]
-            queue = next((each.queue for each in every if isinstance(each, effects.Holds)), None)
-            if reads or queue:
+            if reads:
                 counts["fixed"] += 4
-                return [Product(operations, sum(each.view.bytes for each in reads), queue)]
+                warps = 4 if effects.Collective("warpgroup") in every else 1
+                size = sum(each.view.bytes for each in reads if each.view.peer is None and _in_banks(each))
+                blocks = len({each.view.peer for each in reads})
+                return [Product(operations * warps / 4, size, str(reads[0].until), blocks)]
             counts["warp_product"] = operations
             counts["fixed"] += operations / MMA_OPERATIONS
         for effect in every:
             match effect:
-                case effects.SharedAccess(layout=layout) if layout:
+                case effects.SharedAccess(layout=layout) if layout and _in_banks(effect):
                     matrices = any(isinstance(other, effects.Collective) for other in every)
                     passes, least = bank_passes(self.survey, effect, counts["memory"], matrices)
                     counts["passes"] += least
@@ -213,6 +217,8 @@ class Outline:
                 case effects.Meets(scope="warp"):
                     pass
                 case effects.Waits() | effects.Arrives() | effects.Meets() | effects.Commits() | effects.Drains():
+                    actions.append(effect)
+                case effects.Signals():
                     actions.append(effect)
         return actions + [delivers] * bool(delivers)
 
@@ -245,6 +251,10 @@ class Outline:
         for name, count in counts.items():
             step.counts[name] += count
             line[name] += count
+
+
+def _in_banks(access: effects.SharedAccess) -> bool:
+    return not isinstance(access.view.buffer, TensorMemory)
 
 
 def _header(statement: Statement) -> list[Any]:

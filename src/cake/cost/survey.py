@@ -30,7 +30,7 @@ def steering(effect: effects.Effect) -> tuple[Expr | None, ...]:
             return effect.barrier.stage, effect.parity
         case effects.Arrives():
             return effect.barrier.stage, effect.barrier.peer, effect.bytes
-        case effects.Delivers():
+        case effects.Delivers() | effects.Signals():
             return effect.barrier.stage, effect.multicast
         case effects.Meets():
             return (effect.stage,)

@@ -81,7 +81,7 @@ class Walker(Threads):
             if not written:
                 value = self.of_thread(instruction.reads[-1], self.first_active)
                 survey.posted.setdefault((self.block, cell(instruction, "write")), value)
-            elif all(isinstance(effect, effects.Collective) for effect in instruction.effects):
+            elif not any(isinstance(each, effects.SharedAccess | effects.GlobalAccess) for each in instruction.effects):
                 if any(value.name not in self.registers for value in instruction.reads):
                     raise KeyError(written.name)
                 instruction.simulate(self)  # type: ignore[arg-type]
@@ -170,9 +170,10 @@ class Walker(Threads):
                         (rank, ref.barrier.offset + 8 * stage, times * action.count, times * size)
                         for (rank, stage, size), times in self._tally(threads, ref.peer, ref.stage, action.bytes)
                     ]
-                case effects.Delivers(barrier=ref):
+                case effects.Delivers(barrier=ref) | effects.Signals(barrier=ref):
+                    size = getattr(action, "bytes", 0)
                     return [
-                        (rank, ref.barrier.offset + 8 * stage, 0, -times * action.bytes)
+                        (rank, ref.barrier.offset + 8 * stage, 0 if size else times, -times * size)
                         for (mask, stage), times in self._tally(threads, action.multicast, ref.stage)
                         for rank in range(self.kernel.cluster)
                         if (mask >> rank & 1 if action.multicast else rank == self.rank)
