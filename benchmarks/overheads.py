@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from unittest import mock
 
 from cake import kernels
 from cake.kernels import catalog
@@ -27,7 +28,7 @@ def seconds(work, repeats):
 
 
 def compile_afresh(schedule):
-    with tempfile.TemporaryDirectory() as os.environ["CAKE_CACHE_DIR"]:
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, CAKE_CACHE_DIR=folder):
         compile_program(schedule.trace())
 
 
