@@ -94,7 +94,7 @@ class Barriers:
             step.subject.barrier.barrier.name
             for walker in walkers
             for step in walker.script.steps
-            if step.kind == "deliver"
+            if step.kind in ("deliver", "signal")
         }
         self.initializations = 0
         self.repeated_wait: tuple[MBarrier, Walker, Step] | None = None

@@ -81,7 +81,8 @@ def _can_signal(state: State, walker: Walker, stuck_at: Step, waiting_at: Step) 
             step.kind == "meet" and step.subject.scope == waiting_at.subject.scope for step in steps[first:]
         )
     return any(
-        step.kind in ("arrive", "deliver") and step.subject.barrier.barrier == waiting_at.subject.barrier.barrier
+        step.kind in ("arrive", "deliver", "signal")
+        and step.subject.barrier.barrier == waiting_at.subject.barrier.barrier
         for step in steps[first:]
     )
 

@@ -210,7 +210,7 @@ class Execution:
         for values, threads in self._groups(state, walker, mask, step, numbers).items():
             if step.kind == "wait" and len(walker.lanes(threads)) < len(walker.warps):
                 raise Unanalyzable("the warps of a role wait apart", step.source.where, walker.role)
-            multicast = values[2] if step.kind == "deliver" and effect.multicast else None
+            multicast = values[2] if step.kind in ("deliver", "signal") and effect.multicast else None
             party = self.order.party(state, walker, threads)
             found += [
                 (barrier, party, values[-1])
@@ -229,6 +229,17 @@ class Execution:
     def _deliver(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
         for barrier, party, _ in self.planned(self.signals, state, walker, registers, step):
             state.act(self.barriers.deliver, barrier, party, step.subject.bytes, step)
+
+    def _signal(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
+        for barrier, party, _ in self.planned(self.signals, state, walker, registers, step):
+            state.act(self._arrive_when_done, barrier, party, step)
+
+    def _arrive_when_done(self, state: State, barrier: MBarrier, party: Party, step: Step) -> None:
+        for (index, queue, mask), groups in state.queues.items():
+            if (index, queue) == (party.walker.index, step.subject.queue) and not mask & ~party.mask:
+                for events in groups:
+                    state.rows[barrier.current] &= ~events
+        self.barriers.arrive(state, barrier, party, 1, 0, step)
 
     def _wait(self, state: State, walker: Walker, registers: Registers, step: Step) -> int | None:
         waits = self.planned(self.signals, state, walker, registers, step)

@@ -172,7 +172,7 @@ class Memory:
         self._collective |= site.events * access.collective
         if effect.mode != "read":
             self.lasting |= site.events
-            self.order.weak |= site.events * (effect.proxy == "generic")
+            self.order.weak |= site.events * (effect.proxy == "generic" and not effect.in_order)
         neighbours = self._neighbours.setdefault((rank, group), [])
         neighbours.append(site)
         for other in neighbours:
@@ -195,6 +195,7 @@ class Memory:
         key = (a.footprint, b.footprint, b.shift - a.shift, a.walker is b.walker)
         if key not in self._overlaps:
             self._overlaps[key] = _overlaps(*key)
+        queued = a.effect.in_order and b.effect.in_order and a.effect.until == b.effect.until
         a_crosses, b_crosses = a.is_async > b.is_async, b.is_async > a.is_async
         for warp_a, warp_b, across, same in self._overlaps[key]:
             at_a, at_b = a.party.places[warp_a], b.party.places[warp_b]
@@ -202,9 +203,9 @@ class Memory:
             if across:
                 a.others[at_a] |= of_b
                 b.others[at_b] |= of_a
-            if same and (a_crosses or b.effect.until):
+            if same and not queued and (a_crosses or b.effect.until):
                 a.own[at_a] |= of_b
-            if same and (b_crosses or a.effect.until):
+            if same and not queued and (b_crosses or a.effect.until):
                 b.own[at_b] |= of_a
 
     def batch(self, sites: tuple[Site, ...]) -> Batch:

@@ -348,6 +348,8 @@ class Script:
                 self._add(kind, instruction, effect, *self._barrier(barrier))
             case fx.Arrives(barrier, _, other) | fx.Delivers(barrier, _, other) | fx.Waits(barrier, other):
                 self._add(kind, instruction, effect, *self._barrier(barrier), self._formula(other))
+            case fx.Signals(_, barrier, multicast):
+                self._add("signal", instruction, effect, *self._barrier(barrier), self._formula(multicast))
             case fx.Meets("warp"):
                 self._add("sync_warp", instruction, effect)
             case fx.Meets(_, stage, waits):

@@ -169,6 +169,8 @@ class Slice:
                 holds, indices = SIGNALS, _of_barrier(barrier)
             case fx.Arrives(barrier, _, other) | fx.Delivers(barrier, _, other) | fx.Waits(barrier, other):
                 holds, indices = SIGNALS, [*_of_barrier(barrier), other]
+            case fx.Signals(_, barrier, multicast):
+                holds, indices = SIGNALS, [*_of_barrier(barrier), multicast]
             case fx.Meets(scope, stage):
                 holds, indices = STEERS if scope == "warp" else SIGNALS, [stage]
             case fx.Commits() | fx.Drains():

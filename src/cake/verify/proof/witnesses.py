@@ -89,7 +89,7 @@ class Witnesses:
         stages = max([2, *(each.stages for each in (*kernel.barriers, *kernel.buffers))])
         names = [name for name in self._units if name in self._example]
         steering = [name for name in names if name in self._steering]
-        far = sorted(mark + 2 for mark in self._landmarks if 2 * stages < mark <= 4096)[-3:]
+        far = sorted(mark + 2 * stages + 2 for mark in self._landmarks if 1 < mark <= 4096)[-3:]
         plans = [(1, None, 0), (3, None, 0)] + [
             (base, name, trips)
             for base, counts in (
