@@ -42,7 +42,8 @@ def _search(queries: Any, database: Any, distances: Any, indices: Any, *, metric
     # Pieces of whole batches, or of one batch's queries, are contiguous; steps of eight keep them aligned.
     rows = min(NEIGHBOURS_AT_ONCE // max(k, 8), PAIRS_AT_ONCE // m) // 8 * 8
     if batches * q <= rows or (batches <= 8 and q <= rows):
-        KNN.choose(B=batches, Q=q, M=m, D=d, K=k)(queries, database, distances, indices, metric=metric)
+        wide = arrays.dtype_of(queries).size > 2
+        KNN.choose(B=batches, Q=q, M=m, D=d, K=k, wide=wide)(queries, database, distances, indices, metric=metric)
         return
     step = max(8, rows // q // 8 * 8) if q <= rows else 1
     for first in range(0, batches, step):

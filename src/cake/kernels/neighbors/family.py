@@ -24,6 +24,7 @@ ROUTES = [
     route(1, 1, 128, 4, 4, 16, 16),
     route(2, 1, 128, 2, 4, 16, 16),
     route(2, 1, 128, 4, 4, 16, 4),
+    route(2, 1, 128, 4, 4, 16, 8),
     route(2, 1, 128, 16, 4, 32, 16),
     # Many queries: a warp finishes each. The longer the database, the larger the groups.
     route(2, 1, 128, 2, 8, 4, 1),
@@ -42,8 +43,10 @@ def admits(route: Route, shape: Shape) -> bool:
 
 
 class EstimatedFamily(Family):
+    """A table holds for the 16-bit data that it was measured on, inside its domain."""
+
     def route(self, shape: Shape, table: Table | None = None) -> Route:
-        if table or (self.table.rules and contains(self.table.domain, shape)):
+        if table or (self.table.rules and contains(self.table.domain, shape) and not shape.get("wide")):
             return super().route(shape, table)
         return min((each for each in self.routes if self.admits(each, shape)), key=lambda each: rough_us(each, shape))
 
