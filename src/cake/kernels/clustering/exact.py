@@ -134,7 +134,7 @@ def own_distances(
     block = cake.grid(batches * cake.cdiv(n, 1024))
     with team:
         batch, first = block // cake.cdiv(n, 1024), block % cake.cdiv(n, 1024) * 1024
-        with cake.when(True if wanted is None else wanted[batch] != 0):
+        with cake.when(True if wanted is None else wanted[batch] != 0, rare=wanted is not None):
             for row in cake.range(first + cake.thread(), cake.minimum(first + 1024, n), team.threads):
                 (distance,) = distances(x, centroids, batch, [row], labels[batch, row], 1, metric)
                 out[batch, row] = distance.regs[0].to(out.dtype)
