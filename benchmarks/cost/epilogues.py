@@ -1,4 +1,4 @@
-"""One k-means assign with several epilogues. Their products and bytes are the same, so a roofline gives them one time."""
+"""One k-means assign with several epilogues, which a roofline cannot tell apart: their products are the same."""
 
 import math
 

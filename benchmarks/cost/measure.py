@@ -78,7 +78,7 @@ def kda():
     shapes = [{"B": b, "T": t, "H": h, "HV": h, "POOL": b} for b, t, h in [(1, 8192, 96), (8, 1024, 64), (1, 4096, 32)]]
     choices = grid(teams=(1, 2), preparers=(4, 5, 6), gate=("sigmoid", "softplus")) + grid(stages=(8,), width=(32, 64))
     yield from variants("kda", prefill, shapes, choices, absent=("offsets", "slots", "pages"))
-    shapes = [{"B": b, "POOL": b} for b in (4, 64)]
+    shapes = [{"B": b, "T": 1, "H": 32, "HV": 32, "POOL": b} for b in (4, 64)]
     yield from variants("kda", decode, shapes, grid(held=(4, 16), warps=(2, 8)), absent=("offsets", "slots"))
 
 

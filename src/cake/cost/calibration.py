@@ -106,12 +106,17 @@ class Calibration:
         if not isinstance(document, dict) or document.pop("format", None) != FORMAT:
             raise ValueError(f'{path} is not a calibration: it lacks "format": "{FORMAT}"')
         if (version := document.pop("version", None)) != VERSION:
-            raise ValueError(f"{path} has version {version}, and this release reads {VERSION}: run `cake calibrate`")
+            raise ValueError(f"{path} has version {version!r}, and this release reads {VERSION}: run `cake calibrate`")
         _check_keys(path, document, cls)
         _check_keys(path, document["rates"], Rates)
         for name, number in {**document["rates"], "sm_count": document["sm_count"]}.items():
             if type(number) not in ((int,) if name == "sm_count" else (int, float)) or not 0 < number < math.inf:
-                raise ValueError(f"{path}: `{name}` must be a positive number, not {number!r}")
+                raise ValueError(
+                    f"{path}: `{name}` must be a positive {'integer' if name == 'sm_count' else 'number'}, not {number!r}"
+                )
+        for name in ("target", "card", "driver", "date", "source"):
+            if not isinstance(document[name], str):
+                raise ValueError(f"{path}: `{name}` must be text, not {document[name]!r}")
         if document["rates"]["droop"] >= 1:
             raise ValueError(f"{path}: `droop` is a share of the clock, so it must be below 1")
         return cls(**{**document, "rates": Rates(**document["rates"])})
