@@ -1,4 +1,4 @@
-"""Faults reported against other kernels. Each schedule is proved as it stands, and refused with one fault switched on."""
+"""Faults reported against other kernels. Each schedule is proved as it is, and refused with a fault switched on."""
 
 import pytest
 

@@ -1,8 +1,8 @@
 """Barriers, and the rules under which one interleaving stands for all.
 
-If (a) a waiter on a phase is ordered after the phase before it completed, (b) so is everything counted in the phase, and
-(c) every wait on a phase is ordered before the next one completes, then every interleaving pairs the same waits with the
-same arrivals. They all then have one happens-before relation, and all end or none does.
+If (a) a waiter on a phase is ordered after the phase before it completed, (b) so is everything counted in the phase,
+and (c) every wait on a phase is ordered before the next one completes, then every interleaving pairs the same waits
+with the same arrivals. They all then have one happens-before relation, and all end or none does.
 """
 
 from __future__ import annotations
@@ -200,7 +200,7 @@ class Barriers:
                 step.source.where,
                 *barrier.mention("arrive", "the previous phase's last arrival"),
                 ("the count is set here", declared.where),
-                fix="make the count equal to the arrivals of one phase, and wait for the other side before arriving again",
+                fix="make the count that of one phase's arrivals, and wait for the other side before arriving again",
             )
         if remote:
             events = self._mark(state, barrier, party, "visit", step)
@@ -228,7 +228,7 @@ class Barriers:
                 f"{barrier.name}, which does not expect them",
                 step.source.where,
                 *barrier.mention("expect", "that phase's bytes are expected here"),
-                fix="expect the bytes of every copy of a phase, and wait for a phase to end before copying for the next",
+                fix="expect the bytes of all copies of a phase, and let it end before copying for the next",
             )
         state.rows[barrier.current] &= party.release(state.rows) | ~self.order.causal
         barrier.latest[None, "deliver"] = step

@@ -51,7 +51,7 @@ class Control:
             step = steps[pc]
             target = (
                 None
-                if self.rehearsing and step.slot is None and step.kind not in SCALAR_STEPS
+                if self.rehearsing and not step.slot and step.kind not in SCALAR_STEPS
                 else handlers[step.kind](state, walker, registers, step)
             )
             if target == BLOCKED:
@@ -140,19 +140,19 @@ class Control:
     # Registers.
 
     def _set(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
-        registers[step.slot] = step.inputs[0](registers)  # type: ignore[index]
+        registers[step.slot] = step.inputs[0](registers)
 
     def _forget(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
         like: Atom = step.subject
         limits = (like.low, like.high)
         for copied in step.inputs:
             if not forms.varies(source := copied(registers)):
-                registers[step.slot] = source  # type: ignore[index]
+                registers[step.slot] = source
                 return
             limits = forms.bounds(source)
         registers[step.slot] = self.unknown(
             state, walker, like.args[0], limits, like.varies and registers[MASK].bit_count() > 1, step.slot
-        )  # type: ignore[index]
+        )
 
     def _assign(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
         variable, value = step.subject, step.inputs[0](registers)
@@ -169,7 +169,7 @@ class Control:
         self.write(walker, registers, variable, value)
 
     def write(self, walker: Walker, registers: Registers, variable: Variable, value: Number) -> None:
-        mask = registers[MASK]
+        mask, value = registers[MASK], forms.without_tickets(value)
         if mask != walker.everyone:
             others = forms.seen_by(registers[variable.slot], walker.everyone & ~mask)
             value = forms.where(forms.member(walker.thread, mask), value, others)
@@ -177,14 +177,13 @@ class Control:
 
     def _assume(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
         condition = self.settled(state, walker, step.inputs[0](registers), registers[MASK], 0)
-        known = state.known.supposing(condition) if self.uncertain else state.known
-        for number in () if self.uncertain else constraints(condition):
+        for number in constraints(condition):
             # What holds of only some threads' indices would mislead the others.
-            if registers[MASK] == walker.everyone or forms.split_by_thread(number)[0] == 0:
-                if (narrowed := known.at_least_zero(number)) is None:
+            if self.uncertain or registers[MASK] == walker.everyone or forms.split_by_thread(number)[0] == 0:
+                if narrowed := state.known.at_least_zero(number):
+                    state.known = narrowed
+                elif not self.uncertain:
                     raise Impossible
-                known = narrowed
-        state.known = known
 
     # Branches.
 
@@ -306,10 +305,13 @@ class Control:
                     variable,
                     forms.seen_by(registers[variable.slot], registers[MASK]) + stride * zero,
                 )
-        registers[loop.tick], registers[loop.saved] = tick, (registers[MASK], 0, None)
+        registers[loop.tick], registers[loop.saved] = (
+            tick,
+            (registers[MASK], 0, None if type(tick) is Form else state.known.varying),
+        )
 
     def _origin(self, state: State, walker: Walker, loop: Loop) -> tuple[Atom, Number]:
-        """The count for a loop, which is the one that other roles use if they can be found; and a form over it that is 0 now."""
+        """The count for a loop, if possible the one that other roles use; and a form over it that is 0 now."""
         own, known = state.registers[walker.index], state.known
         family, ordinal = (loop.depth, own[loop.parent.tick] if loop.parent else 0), own[loop.ordinal]
         counts = sorted(
@@ -370,7 +372,10 @@ class Control:
                     context.note_question(number - at - 1)
 
     def _park(self, state: State, walker: Walker, registers: Registers, step: Step) -> int | None:
-        return BLOCKED if type(registers[step.subject.tick]) is Form else None
+        loop: Loop = step.subject
+        return (
+            BLOCKED if type(registers[loop.tick]) is Form and not state.known.rules_out(loop.test(registers)) else None
+        )
 
     def _test(self, state: State, walker: Walker, registers: Registers, step: Step) -> int | None:
         loop, mask = step.subject, registers[MASK]

@@ -18,7 +18,7 @@ from cake.verify.proof.control import BLOCKED, Control
 from cake.verify.proof.footprints import Index
 from cake.verify.proof.forms import Form, Number
 from cake.verify.proof.formulas import FIXED_REGISTERS, MASK, PC, Launch, Registers
-from cake.verify.proof.known import LONGEST_PERIOD, Fork, Impossible, Known, Undetermined
+from cake.verify.proof.known import LONGEST_PERIOD, Fork, Known, Undetermined
 from cake.verify.proof.memory import Memory, Site
 from cake.verify.proof.order import Order, Party, State, Unanalyzable, Violation, Walker
 from cake.verify.proof.preparation import Prepared
@@ -197,7 +197,7 @@ class Execution:
             )
         return [
             self.barriers.all[rank, declared.name, stage]
-            for rank in self._ranks(walker, step, reference.peer and peer, multicast)
+            for rank in self._ranks(walker, step, peer if reference.peer else None, multicast)
         ]
 
     def signals(
@@ -362,7 +362,7 @@ class Execution:
                 and not _merged(rest),
             )
         if least > most:
-            raise Impossible
+            return Index(0, range(0), 0, -1)
         if least == most and by_thread == 0:
             return Index.at(int(least))
         if isinstance(rest, int) and least == most:
@@ -454,7 +454,7 @@ class Execution:
         value = step.inputs[0](registers)
         if isinstance(value, Form) and not value.by_thread:
             value = tickets.ticket(value, state.known.range(value), registers[PC], step.subject, 1, [])
-        registers[step.slot] = value  # type: ignore[index]
+        registers[step.slot] = value
 
     def _cell(
         self, state: State, walker: Walker, registers: Registers, step: Step, view: Any
@@ -471,7 +471,7 @@ class Execution:
         cell = self._cell(state, walker, registers, step, step.subject.view)
         value = self.control.settled(state, walker, step.inputs[4](registers), registers[MASK], 0)
         if cell and not forms.varies(value):
-            state.cells[cell] = value
+            state.cells[cell] = forms.without_tickets(value)
 
     def _collect(self, state: State, walker: Walker, registers: Registers, step: Step) -> None:
         """Readers of a cell that no write has come between get one value: anything else would be a race."""
@@ -484,7 +484,7 @@ class Execution:
             )
             if cell:
                 state.cells[cell] = value
-        registers[step.slot] = value  # type: ignore[index]
+        registers[step.slot] = value
 
 
 def _merged(number: Number) -> bool:

@@ -34,7 +34,7 @@ class Index:
         return Index(0, range(value, value + 1), value, value)
 
     def reach(self, starts: np.ndarray, places: np.ndarray) -> np.ndarray:
-        """[threads, n]: all that each thread may touch along this axis, with repeats, given its own places in the view."""
+        """[threads, n]: all that each thread may touch along this axis, with repeats, given its places in the view."""
         offsets = np.arange(self.offsets.start, self.offsets.stop, self.offsets.step)
         allowed = (starts[:, None] + offsets >= self.low) & (starts[:, None] + offsets <= self.high)
         corners = starts[:, None] + np.where(allowed, offsets, offsets[allowed.argmax(axis=1)][:, None])
@@ -139,7 +139,7 @@ class Footprint:
         return self._lanes[warp]
 
     def between_lanes(self, other: Footprint, warp: int, shift: int) -> tuple[bool, bool]:
-        """Whether, in one warp, two lanes touch one address and whether one lane does, with `other` moved by `shift`."""
+        """Whether two lanes of a warp touch one address, and whether one lane does, with `other` moved by `shift`."""
         start, stop = max(self.start, other.start + shift), min(self.stop, other.stop + shift)
         ours = self.lanes(warp)[start - self.start : stop - self.start]
         theirs = other.lanes(warp)[start - other.start - shift : stop - other.start - shift]

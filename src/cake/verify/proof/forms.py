@@ -440,6 +440,14 @@ def replace(number: Number, old: Atom, new: Number) -> Number:
     return done
 
 
+def without_tickets(number: Number) -> Number:
+    """A value that is kept for later, or passed on, no longer shows that a place is its thread's own."""
+    for atom, _ in terms_of(number):
+        if atom.op == "pure" and atom.args[0] == "ticket":
+            number = replace(number, atom, number.algebra.atom("pure", ("kept", *atom.args[1:]), (atom.low, atom.high)))  # type: ignore[union-attr]
+    return number
+
+
 def per_thread(number: Any) -> Any:
     """The value of a number that only the thread's index decides: an array by thread, or a constant."""
     if type(number) is not Form:

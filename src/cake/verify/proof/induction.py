@@ -1,8 +1,8 @@
 """Induction over trip counts: explore every path, weakening each state at the heads of loops until none is new.
 
-Roles that run over one range share an unknown count. At a loop's head the count is renumbered so that the slowest role is
-at zero, and facts that no question tells apart are dropped. Both only ever weaken a state, so a search that ends has
-covered every launch. The choices made here decide whether it ends without a false alarm, never whether it is right.
+Roles that run over one range share an unknown count. At a loop's head the count is renumbered so that the slowest
+role is at zero, and facts that no question tells apart are dropped. Both only ever weaken a state, so a search that
+ends has covered every launch. The choices made here decide whether it raises a false alarm, never whether it is right.
 """
 
 from __future__ import annotations
@@ -183,7 +183,7 @@ class Induction:
         state.known = self._weakened[key]
 
     def _counts(self, state: State, depth: int) -> list[Atom]:
-        found = {}
+        found: dict[Atom, None] = {}
         for walker, registers in zip(self.walkers, state.registers, strict=True):
             for loop in walker.script.steps[registers[PC]].loops[depth : depth + 1]:
                 found |= {
@@ -330,6 +330,8 @@ class Induction:
             if counter not in named and abs(rest.constant) > 0:
                 self._replace(state, counter, counter.form - rest.constant)
                 value -= rest.constant
+                for key in [key for key in named if isinstance(key, tuple) and isinstance(key[0], Form)]:
+                    del named[key]
             elif abs(rest.constant) > 1 << 20:
                 raise Exhausted("states")
             named[counter] = value

@@ -57,7 +57,8 @@ class Context:
             self._interned[key] = Known(self, ranges, residues)
         return self._interned[key]
 
-    def note_question(self, number: Form) -> tuple[Form, int, bool]:
+    def note_question(self, number: Number) -> tuple[Form, int, bool]:
+        assert isinstance(number, Form)
         direction, cut, upwards = cut_of(number)
         cuts = self.cuts.setdefault(direction, set())
         self.lessons += cut not in cuts
@@ -199,6 +200,16 @@ class Known:
                     ranges[direction] = (max(low, cut), high) if upwards else (low, min(high, cut - 1))
             self._supposed[condition] = self.context.known(ranges, self.residues)
         return self._supposed[condition]
+
+    def rules_out(self, condition: Number) -> bool:
+        """Whether, plainly, the condition is false."""
+        for number in constraints(condition):
+            if isinstance(number, Form):
+                direction, cut, upwards = cut_of(number)
+                low, high = self.ranges.get(direction, (-INF, INF))
+                if high < cut if upwards else low >= cut:
+                    return True
+        return condition == 0
 
     def sign(self, number: Number) -> bool:
         """Whether the number is at least zero. Forks."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 from cake.ir.effects import Drains
 from cake.ir.program import Kernel
@@ -40,6 +41,7 @@ class Site:
 
     def __post_init__(self) -> None:
         self.effect, self.walker, self.events = self.access.effect, self.party.walker, sum(self.bits)
+        self.batches: list[Batch] = []
         self.is_async = self.effect.proxy == "async"
         self.start, self.stop = self.footprint.start + self.shift, self.footprint.stop + self.shift
 
@@ -56,7 +58,7 @@ class Site:
         )
 
     @property
-    def details(self) -> dict[str, object]:
+    def details(self) -> dict[str, Any]:
         return {"resource": self.effect.view.buffer.name, "stage": self.stage}
 
 
@@ -65,7 +67,7 @@ class Batch:
     """Sites that one walker reaches with no synchronization between them."""
 
     sites: tuple[Site, ...]
-    version: int = -1
+    planned: bool = False
     checks: list[tuple[list[int], int]] = field(default_factory=list)
     """Rows of which one must have seen each of some events."""
     events: int = 0
@@ -115,6 +117,7 @@ class Memory:
         self._by_warp: dict[tuple[int, int], int] = {}
         self._collective = 0
         self._neighbours: dict[tuple[int, int], list[Site]] = {}
+        self._spans: dict[tuple[int, int], dict[tuple[int, int, str], list[Site]]] = {}
         self._batches: dict[tuple[Site, ...], Batch] = {}
         self._overlaps: dict[tuple[Footprint, Footprint, int, bool], list[tuple[int, int, bool, bool]]] = {}
         self._written: dict[frozenset[tuple[Area, int]], Written] = {}
@@ -173,15 +176,14 @@ class Memory:
         if effect.mode != "read":
             self.lasting |= site.events
             self.order.weak |= site.events * (effect.proxy == "generic" and not effect.in_order)
-        neighbours = self._neighbours.setdefault((rank, group), [])
-        neighbours.append(site)
-        for other in neighbours:
-            if (
-                other.start < site.stop
-                and site.start < other.stop
-                and (effect.mode == "write" or effect.mode != other.effect.mode)
-            ):
-                self._relate(site, other)
+        self._neighbours.setdefault((rank, group), []).append(site)
+        spans = self._spans.setdefault((rank, group), {})
+        spans.setdefault((site.start, site.stop, effect.mode), []).append(site)
+        first, last = site.start, site.stop
+        for (start, stop, mode), others in spans.items():
+            if start < last and first < stop and (mode == "write" or mode != effect.mode):
+                for other in others:
+                    self._relate(site, other)
         return site
 
     def event(self, party: Party, warp: int, fenced: bool) -> int:
@@ -195,6 +197,8 @@ class Memory:
         key = (a.footprint, b.footprint, b.shift - a.shift, a.walker is b.walker)
         if key not in self._overlaps:
             self._overlaps[key] = _overlaps(*key)
+        for batch in b.batches:
+            batch.planned = False
         queued = a.effect.in_order and b.effect.in_order and a.effect.until == b.effect.until
         a_crosses, b_crosses = a.is_async > b.is_async, b.is_async > a.is_async
         for warp_a, warp_b, across, same in self._overlaps[key]:
@@ -213,6 +217,7 @@ class Memory:
             batch = Batch(sites)
             for site in sites:
                 effect = site.effect
+                site.batches.append(batch)
                 if effect.mode == "write" and not site.claim and site.footprint.overlaps_itself:
                     self._report(
                         site.walker.fault(
@@ -249,10 +254,10 @@ class Memory:
             ):
                 if mask:
                     checks[tuple(rows)] = checks.get(tuple(rows), 0) | mask
-        batch.checks, batch.version = [(list(rows), mask) for rows, mask in checks.items()], len(self.sites)
+        batch.checks, batch.planned = [(list(rows), mask) for rows, mask in checks.items()], True
 
     def touch(self, state: State, batch: Batch) -> None:
-        if batch.version != len(self.sites):
+        if not batch.planned:
             self._plan_checks(batch)
         rows = state.rows
         for observers, unseen in batch.checks:
@@ -418,7 +423,7 @@ def _unfenced(site: Site, other: Site) -> Violation:
         (f"the ordinary {other.effect.mode}", other.access.source.where),
         certain=site.certain or other.certain,
         **site.details,
-        fix=f'call `cake.fence("proxy")` in {other.walker.name} after its {other.effect.mode}, on every path, before it hands the memory over',
+        fix=f"call `cake.fence()` in {other.walker.name} after its {other.effect.mode}, on every path to here",
     )
 
 
@@ -441,11 +446,11 @@ def _race(site: Site, other: Site) -> Violation:
     if other.until:
         fix = f"wait on {other.until.name}, with the parity of that copy's phase, before this {site.effect.mode}"
     elif other.effect.until:
-        fix = f"wait until that {other.effect.mode} has finished, and only then hand the memory over with a sync or a barrier"
+        fix = f"wait until that {other.effect.mode} has finished, and only then hand the memory over"
     elif other.walker is site.walker:
         fix = "sync these threads between the two accesses"
     else:
-        fix = f"let every thread of {other.walker.name} sync or arrive after its {other.effect.mode}, and wait for that here"
+        fix = f"let all of {other.walker.name} sync or arrive after its {other.effect.mode}, and wait for that here"
     verb, _, manner = site.verb.partition(" ")
     return site.walker.fault(
         codes.RACE,

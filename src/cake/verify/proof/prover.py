@@ -150,7 +150,9 @@ class Prover:
         for shape in islice(witnesses.shapes(), most):
             if shape in self.finding.shapes or witnesses.steps > MAX_SEARCH_STEPS:
                 continue
-            outcome = self._witness(witnesses, shape, MAX_WITNESS_STEPS // 8 if most else MAX_WITNESS_STEPS)
+            outcome = self._witness(
+                witnesses, shape, MAX_WITNESS_STEPS // (1 if not most else 4 if self.prepared.traffic.watched else 16)
+            )
             self._doubts += outcome.doubts
             if outcome.error:
                 failures.append((shape, outcome.error))

@@ -1,4 +1,4 @@
-"""A role's slice as a flat list of steps over numbered registers, so that a position in it can be copied and compared."""
+"""A role's slice as a flat list of steps over numbered registers, so that positions can be copied and compared."""
 
 from __future__ import annotations
 
@@ -104,8 +104,8 @@ class Step:
     subject: Any = None
     """The effect, region or variable that it is about; for `touch`, its accesses."""
     inputs: tuple[Formula, ...] = ()
-    slot: int | None = None
-    """The register that it overwrites."""
+    slot: int = 0
+    """The register that it overwrites, if any."""
     plans: dict[Any, Any] = field(default_factory=dict)
     key: Callable[[Registers], Any] = field(init=False)
     loops: tuple[Loop, ...] = ()
@@ -189,9 +189,7 @@ class Script:
             return self._absent
         return self.launch.formula(expr, self._values)
 
-    def _add(
-        self, kind: str, source: Statement, subject: Any = None, *inputs: Formula, slot: int | None = None
-    ) -> None:
+    def _add(self, kind: str, source: Statement, subject: Any = None, *inputs: Formula, slot: int = 0) -> None:
         loops = tuple(region for region in self._regions if isinstance(region, Loop) and region.depth is not None)
         self.steps.append(Step(kind, source, subject, inputs, slot, loops=loops))
 
@@ -227,7 +225,7 @@ class Script:
                 and effect.mode == "update"
                 and effect.view.buffer.name in self.slice.traffic.counters
             ):
-                slot = self.steps[-1].slot if self.steps[-1].kind == "forget" else None
+                slot = self.steps[-1].slot if self.steps[-1].kind == "forget" else 0
                 inputs = map(
                     self._formula, (source, effect.view.stage, effect.view.row, effect.view.col, effect.view.peer)
                 )
@@ -475,7 +473,7 @@ class Script:
                     after = live[step.subject.first - 2]
                 elif step.kind == "enter":
                     after &= ~(1 << step.subject.saved)
-                now = reads[pc] | (after if step.slot is None else after & ~(1 << step.slot))
+                now = reads[pc] | (after & ~(1 << step.slot))
                 changed |= now != live[pc]
                 live[pc] = now
         return live

@@ -15,7 +15,7 @@ from cake.ir.resources import BarrierRef, Role
 STEERS, QUEUES, SIGNALS = 1, 2, 4
 """What a region holds: updates, fences and warp syncs; asynchronous work and its waits; barriers between warps."""
 FRESH, CYCLES, COPIES, GROWS = range(4)
-"""A variable's new value ignores its old one; comes from it within bounds, as a ring's cursor does; is it; or adds to it."""
+"""A variable's new value ignores its old one; cycles, as a ring's cursor does; is the old one; or adds to it."""
 _IGNORED = (fx.Collective, fx.Aligned, fx.Holds, fx.Precondition, fx.Distinct)
 
 

@@ -178,7 +178,7 @@ def _cofactors(divisor: Form, products: list[Atom]) -> list[Number]:
 def _product(atom: Atom, given: list[Form], thorough: bool) -> Iterator[list[Case]]:
     me = atom.form
     for index, factor in enumerate(atom.args):
-        other = math.prod(atom.args[:index] + atom.args[index + 1 :])
+        other: Number = math.prod(atom.args[:index] + atom.args[index + 1 :])
         if not (thorough or factor.atom.op == "count"):
             continue
         # A bound on one factor, times the other.
@@ -190,7 +190,7 @@ def _product(atom: Atom, given: list[Form], thorough: bool) -> Iterator[list[Cas
         if factor.low > -INF:
             ends.append(factor - int(factor.low))
         scaled = [end * other for end in ends]
-        yield [scaled] if other.low >= 0 else [[other, *scaled], [-1 - other]]
+        yield [scaled] if bounds(other)[0] >= 0 else [[other, *scaled], [-1 - other]]
     if thorough and all(factor.low >= 0 for factor in atom.args):
         yield [[-me], [number for factor in atom.args for number in (factor - 1, me - factor)]]
 

@@ -86,7 +86,7 @@ class Witnesses:
     def shapes(self) -> Iterator[Shape]:
         """With S stages: up to 3 of everything, and 0 to 2S + 1 of one thing at a time. The telling ones come first."""
         kernel = self.prepared.kernel
-        stages = max([2, *(each.stages for each in (*kernel.barriers, *kernel.buffers))])
+        stages = max([2, *(each.stages for each in kernel.barriers), *(each.stages for each in kernel.buffers)])
         names = [name for name in self._units if name in self._example]
         steering = [name for name in names if name in self._steering]
         far = sorted(mark + 2 * stages + 2 for mark in self._landmarks if 1 < mark <= 4096)[-3:]
@@ -129,7 +129,7 @@ class Witnesses:
         return math.prod(grid_of(self.prepared.kernel, symbols)) > 0
 
     def _fitted(self, shape: Shape, varied: str | None) -> Shape | None:
-        """The shape, or one near it that meets the requirements. One cluster does all the work of a persistent kernel."""
+        """The shape, or a near one that meets the requirements. One cluster does all of a persistent kernel's work."""
         shape = {**shape, **({SMS.name: self.prepared.kernel.cluster} if SMS.name in self._steering else {})}
         options = [
             shape,
