@@ -58,7 +58,8 @@ def assign():
     from cake.kernels.clustering.assign import assign
 
     sizes = [(32, 65536, 1024, 128), (1, 262144, 256, 128), (4, 100000, 2048, 64), (1, 65536, 2048, 512)]
-    choices = grid(teams=(1, 2, 3), width=(64, 128), stages=(1, 2, 4)) + grid(width=(64, 128), blocks=(2,))
+    choices = grid(teams=(1, 2, 3), width=(64, 128), stages=(1, 2, 3), blocks=(1,), take_turns=(False,))
+    choices += grid(teams=(2, 3), blocks=(2,), take_turns=(False, True))
     yield from variants("assign", assign, [dict(zip("BNKD", size, strict=True)) for size in sizes], choices)
     yield from variants("assign", nearest, [{"K": 1024}], grid(epilogue=EPILOGUES))
 
@@ -79,7 +80,7 @@ def kda():
     choices = grid(teams=(1, 2), preparers=(4, 5, 6), gate=("sigmoid", "softplus")) + grid(stages=(8,), width=(32, 64))
     yield from variants("kda", prefill, shapes, choices, absent=("offsets", "slots", "pages"))
     shapes = [{"B": b, "T": 1, "H": 32, "HV": 32, "POOL": b} for b in (4, 64)]
-    yield from variants("kda", decode, shapes, grid(held=(4, 16), warps=(2, 8)), absent=("offsets", "slots"))
+    yield from variants("kda", decode, shapes, grid(held=(4, 16), warps=(2, 8)), absent=("offsets", "slots", "pages"))
 
 
 def faults():

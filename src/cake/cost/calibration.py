@@ -110,10 +110,9 @@ class Calibration:
         _check_keys(path, document, cls)
         _check_keys(path, document["rates"], Rates)
         for name, number in {**document["rates"], "sm_count": document["sm_count"]}.items():
-            if type(number) not in ((int,) if name == "sm_count" else (int, float)) or not 0 < number < math.inf:
-                raise ValueError(
-                    f"{path}: `{name}` must be a positive {'integer' if name == 'sm_count' else 'number'}, not {number!r}"
-                )
+            if type(number) not in (int, float) or not 0 < number < math.inf:
+                raise ValueError(f"{path}: `{name}` must be a positive number, not {number!r}")
+        document["sm_count"] = math.ceil(document["sm_count"])
         for name in ("target", "card", "driver", "date", "source"):
             if not isinstance(document[name], str):
                 raise ValueError(f"{path}: `{name}` must be text, not {document[name]!r}")
