@@ -70,22 +70,27 @@ class Subject:
     @cached_property
     def program(self):
         schedule = catalog.schedule_named(self.name)
-        smaller = {dim: min(schedule.example[dim], MAX_STATIC) for dim in schedule.static}
+        smaller = {dim: MAX_STATIC for dim in schedule.static if schedule.example[dim] > MAX_STATIC}
+        if smaller and self.workload:
+            self.shape = smaller = self.workload.small_shapes[0]
         try:
             return schedule.trace(smaller, parameters=self.parameters)
         except ScheduleError:
             return schedule.trace(parameters=self.parameters)
 
     @cached_property
-    def inputs(self):
-        """A workload with the same arguments knows what valid offsets and indices look like."""
-        if self.name in INPUTS:
-            return INPUTS[self.name]
+    def workload(self):
+        """One with the same tensors knows what valid indices look like, and which static dimensions may be small."""
         wanted = {name: each.dims for name, each in catalog.schedule_named(self.name).signature.tensors.items()}
         for workload in catalog.workloads().values():
             if {name: each.dims for name, each in workload.tensors.items()} == wanted:
-                return lambda shape, found=workload: found.draw(next(iter(found.inputs)), shape, 0)
+                return workload
         return None
+
+    def inputs(self, shape):
+        if self.name in INPUTS:
+            return INPUTS[self.name](shape)
+        return self.workload.draw(next(iter(self.workload.inputs)), shape, 0) if self.workload else {}
 
     def prepare(self):
         """Check the schedule itself, and find its shape."""
