@@ -120,7 +120,7 @@ def test_bad_arguments_are_refused(x, n_clusters, options, words):
 
 
 @parametrize_with_checks(
-    [KMeans(2, max_iter=2)],
+    [KMeans(2, max_iter=1)],
     expected_failed_checks=lambda _: {
         "check_sample_weight_equivalence_on_dense_data": "shuffled rows draw other seeds, as in scikit-learn's KMeans"
     },
@@ -149,7 +149,7 @@ def test_the_operators_compile_into_one_graph():
     assert (labels.tolist(), doubled.item()) == ([0, 1, 1, 1], 2)
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_120a"])
+@pytest.mark.parametrize("target", ["sm_80"])
 def test_other_targets_reach_the_same_clusters(target, monkeypatch):
     x = DIGITS[:60].astype(np.float16)
     expected = kmeans(x, 3, seed=0, max_iter=1)

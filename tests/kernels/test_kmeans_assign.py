@@ -6,6 +6,7 @@ from cake.kernels import kmeans_assign
 from cake.kernels.clustering.family import ASSIGN
 from cake.kernels.clustering.fused import assign_fused
 from cake.simulate.run import simulate
+from cake.verify import check
 
 BF16 = ml_dtypes.bfloat16
 TYPES = [BF16, np.float16, np.float32, np.float64]
@@ -33,7 +34,7 @@ def drawn(n, k, d, dtype, offset=0):
 
 
 @pytest.mark.parametrize("dtype", TYPES)
-@pytest.mark.parametrize("d", [1, 17, 96, 192, 768, 1536])
+@pytest.mark.parametrize("d", [1, 17, 96, 192, 464, 768, 1536])
 def test_any_dimension_and_type_matches_float64(d, dtype):
     x, centroids = drawn(70, 7, d, dtype)
     assert_nearest(kmeans_assign(x, centroids), x, centroids)
@@ -49,6 +50,10 @@ def test_every_shipped_route_gives_ties_to_the_lowest_index(route):
     np.testing.assert_array_equal(labels, true_distances(x, centroids).argmin(-1))
 
 
+def test_points_that_stay_in_shared_memory_are_proved_safe():
+    assert check(assign_fused.trace(parameters={"room": 512, "split": True})).verdict == "proved"
+
+
 @pytest.mark.parametrize("metric", ["l2", "cosine"])
 @pytest.mark.parametrize("dtype", TYPES)
 def test_data_far_from_the_origin(dtype, metric):
@@ -59,8 +64,8 @@ def test_data_far_from_the_origin(dtype, metric):
 @pytest.mark.parametrize("split", [False, True])
 def test_a_close_rival_is_noticed_wherever_it_lies(split):
     """Rounding ties the scores of two centroids, of which the later is nearer."""
-    pairs = [(0, 1), (2, 10), (3, 4), (5, 133), (6, 299)]
-    centroids, x = np.zeros((1, 300, 8), BF16), np.zeros((1, len(pairs), 8), BF16)
+    pairs = [(0, 1), (2, 10), (3, 4), (5, 133), (6, 2054)]
+    centroids, x = np.zeros((1, 2100, 8), BF16), np.zeros((1, len(pairs), 8), BF16)
     for axis, (farther, nearer) in enumerate(pairs):
         x[0, axis, axis] = centroids[0, [farther, nearer], axis] = 2.0**15
         centroids[0, [farther, nearer], 7] = 2, 1

@@ -32,9 +32,9 @@ def test_near_and_far_from_the_origin(dtype, d, metric):
         assert_nearest(kmeans_assign(x, centroids, metric=metric), x, centroids, metric)
 
 
-@pytest.mark.parametrize("d", [32, 128])
-def test_many_points_far_from_the_origin(d):
-    x, centroids = normal(1 << 18, d), normal(512, d)
+@pytest.mark.parametrize(("n", "k"), [(60000, 512), (500, 8000)])
+def test_a_few_doubtful_points_among_many(n, k):
+    x, centroids = normal(n, 128), normal(k, 128)
     x[::64, 0] = centroids[::8, 0] = 10000
     assert_nearest(kmeans_assign(x, centroids), x, centroids)
 

@@ -43,10 +43,10 @@ def run(
     routes: Annotated[int, typer.Option(metavar="N", min=1, help="Settings to try of each SCHEDULE.")] = 12,
     seed: Annotated[int, typer.Option(help="For drawing shapes.")] = 0,
     repeats: Annotated[int, typer.Option(min=1, help="Timed calls for each shape and route.")] = 3,
+    verify: Annotated[bool, typer.Option(help="Verify each route first, which takes seconds for each.")] = True,
     as_json: Json = False,
 ) -> Result:
     """Tune schedules over a domain of shapes, and write a dispatch table."""
-    from cake import loading
     from cake.evolve.contracts import find_contract
     from cake.evolve.generalize import generalize
     from cake.kernels.dispatch import describe
@@ -63,7 +63,6 @@ def run(
     listed = [{dim: row.shape.get(dim, int(task.shape[dim])) for dim in names} for row in rows]
     family = _family(task, contract.file, seeds or [], domain or [], listed, routes)
     drawn, unseen = (200 if gpu else 12) if drawn is None else drawn, unseen or (50 if gpu else 4)
-    verify = bool(seeds or contract.file) or not loading.family(task.name)  # The library's tests verify its own.
     outcome = generalize(
         family, task, listed, gpu=gpu, drawn=drawn, unseen=unseen, seed=seed, repeats=repeats, verify=verify, tell=tell
     )

@@ -17,7 +17,8 @@ def draw_shapes(
     family: Family, count: int, seed: str, *, around: Sequence[Shape] = (), unlike: Sequence[Shape] = ()
 ) -> list[Shape]:
     """Distinct shapes of the domain, log-uniform over all of it or near those `around`. A small domain gives fewer."""
-    generator, drawn = random.Random(seed), []
+    generator = random.Random(seed)
+    drawn: list[Shape] = []
     seen = {tuple(shape[dim] for dim in family.dimensions) for shape in unlike}
     for _ in range(ATTEMPTS * count):
         centre, shape = generator.choice(around) if around else None, {}

@@ -135,6 +135,13 @@ def search_centroids(
     start = part * share
     groups, columns = cake.range(start, cake.minimum(start + share, k), width), cake.range(0, d, DEPTH)
 
+    def fetch_points(col: Any) -> None:
+        """They go out step by step with the first centroids, but all before the loader can have to wait."""
+        for step in range(room // DEPTH):
+            with cake.when((col == min(step, 4, stages - 1) * DEPTH) & (step * DEPTH < d)):
+                x_full[step].arrive(bytes=x_tile.bytes)
+                x_tile[step].tma_load(x, (batch, first, step * DEPTH), done=x_full[step])
+
     with loader, cake.leader() if aligned else cake.when(True):
         cake.launch_dependents()
         for base in groups:
@@ -143,8 +150,7 @@ def search_centroids(
                 fill(c_tile[slot], centroids, (batch, base, col), slot, aligned)
                 if room:
                     with cake.when(base == start):
-                        x_full[col // DEPTH].arrive(bytes=x_tile.bytes)
-                        x_tile[col // DEPTH].tma_load(x, (batch, first, col), done=x_full[col // DEPTH])
+                        fetch_points(col)
                 else:
                     fill(x_tile[slot], x, (batch, first, col), slot, aligned)
                 ring.commit(slot)
