@@ -10,6 +10,7 @@ import inspect
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from statistics import median
 from typing import Any
 from unittest.mock import patch
@@ -23,7 +24,7 @@ from cake.kernels.kda import api
 from cake.kernels.kda.reference import relative_l2
 
 BATCH, PROMPT, STEPS = 4, 2048, 24
-TOLERANCE = 2e-2
+MARGIN = 1.25
 NAMES = ("chunk_kimi_delta_attention", "recurrent_kimi_delta_attention")
 WITH_FLA = [getattr(modeling, name) for name in NAMES]
 TORCH_ONLY = [inspect.unwrap(function) for function in WITH_FLA]
@@ -59,17 +60,27 @@ def generate(model: Any, tokens: Any) -> tuple[list[Any], list[float]]:
     return logits, seconds
 
 
-def verdict(logits: list[Any], expected: list[Any]) -> str:
-    error = max(map(relative_l2, logits, expected))
-    return f"worst relative L2 error of the logits {error:.1e}: {'passes' if error <= TOLERANCE else 'FAILS'}"
+@dataclass
+class Expected:
+    stock: list[Any]
+    float32: list[Any]
+
+    def verdict(self, logits: list[Any]) -> str:
+        """Any change moves a bf16 model's logits by its own rounding noise, so that noise is the yardstick."""
+        pairs = ((logits, self.stock), (logits, self.float32), (self.stock, self.float32))
+        apart, error, noise = (max(map(relative_l2, *pair)) for pair in pairs)
+        return (
+            f"relative L2 of the logits from stock {apart:.1e}, from float32 {error:.1e} (stock's is {noise:.1e}): "
+            + ("passes" if error <= MARGIN * noise else "FAILS")
+        )
 
 
-def report(name: str, model: Any, tokens: Any, expected: list[Any], with_prefill: bool = True) -> None:
+def report(name: str, model: Any, tokens: Any, expected: Expected, with_prefill: bool = True) -> None:
     logits, _ = generate(model, tokens)
     runs = [generate(model, tokens)[1] for _ in range(3)]
     first = f"{1e3 * median(run[0] for run in runs):.1f} ms" if with_prefill else "not timed"
     rate = BATCH / median(step for run in runs for step in run[1:])
-    print(f"{name}: time to first token {first}; {rate:.0f} tokens a second; {verdict(logits, expected)}")
+    print(f"{name}: time to first token {first}; {rate:.0f} tokens a second; {expected.verdict(logits)}")
 
 
 def main() -> None:
@@ -85,12 +96,12 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name()}; random weights; batch {BATCH}, prompts of {PROMPT} tokens")
     with torch.no_grad():
         with using(*TORCH_ONLY):
-            expected, _ = generate(stock, tokens)
+            expected = Expected(*(generate(model, tokens)[0] for model in (stock, copy.deepcopy(stock).float())))
             report("stock", stock, tokens, expected)
         report("CAKE", patched, tokens, expected)
         for name in ("chunk_kda", "fused_recurrent_kda"):
             with losing_its_state(name):
-                print(f"a broken {name}: {verdict(generate(patched, tokens)[0], expected)}")
+                print(f"a broken {name}: {expected.verdict(generate(patched, tokens)[0])}")
         import fla.ops.kda  # noqa: F401  Without it, transformers would time its torch code again.
 
         with using(WITH_FLA[0] if fla_prefill else TORCH_ONLY[0], WITH_FLA[1]):

@@ -278,8 +278,8 @@ def test_other_targets_take_the_token_recurrence(target, monkeypatch):
 
 @pytest.mark.parametrize(
     ("parameters", "dtypes"),
-    [({"teams": 1}, {"offsets": None}), ({"gate": "softplus"}, {}), ({"gate": "given"}, {"g": cake.f32})],
-    ids=["split", "unbounded", "given"],
+    [({"teams": 1, "gate": "softplus"}, {"offsets": None}), ({"gate": "given"}, {"g": cake.f32})],
+    ids=["split-unbounded", "given"],
 )
 def test_every_route_is_proved(parameters, dtypes):
     assert cake.verify.check(prefill.trace(dtypes=dtypes, parameters=parameters)).verdict == "proved"

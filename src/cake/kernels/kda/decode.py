@@ -1,5 +1,7 @@
 """The token recurrence in float32, for every target. A warp reads and writes its few values of a state once."""
 
+from typing import Any
+
 import cake
 from cake import InOut, Out, Strided, Tensor, bf16, f32, tune
 from cake.kernels.kda import common
@@ -71,7 +73,7 @@ def decode(
     (batches, tokens, heads, keys), (value_heads, values) = q.shape, v.shape[2:]
     cake.require(keys in (64, 128) and values % (held * warps) == 0, "K must be 64 or 128, and V whole blocks")
     cake.require(value_heads % heads == 0, "HV must be a multiple of H")
-    common.require_aligned(q, k, g, initial, final)
+    common.require_aligned(q, k, v, g, out, initial, final)
     for states in (initial, final, pages):
         common.require_state_shape(states, keys, values, v_first)
     team = cake.role("team", warps=warps)
@@ -84,20 +86,32 @@ def decode(
         layout = cake.blocked(held, keys, run=4, warps=1) if v_first else cake.blocked(keys, held, run=4, warps=1).T
         part, slot = common.StatePart(head, first_value, v_first), common.state_slot(slots, initial or final, sequence)
         batch, start, length = sequences.span(sequence)
+        stop, key_head = start + cake.shuffle(cake.var(length), lane=0), head // (value_heads // heads)
+
+        def fetch(token: Any) -> list[Any]:
+            return [
+                *(tensor.load(layout.per_col, at=(batch, token, key_head, 0)) for tensor in (q, k)),
+                g.load(layout.per_col, at=(batch, token, head, 0)),
+                v.load(layout.per_row, at=(batch, token, head, first_value)),
+                cake.var(beta[batch, token, head]),
+            ]
+
+        # Every load starts before anything waits for one, and a token's inputs come a trip ahead.
         state = part.load(initial, layout, slot)
-        log_rate = a_log[head].to(f32) if a_log else cake.var(0.0)
-        bias = dt_bias.load(layout.per_col, at=(head, 0)).to(f32) if dt_bias else 0.0
+        log_rate = a_log[head] if a_log else cake.var(0.0)
+        given_bias = dt_bias.load(layout.per_col, at=(head, 0)) if dt_bias else cake.var(0.0)
+        upcoming = fetch(start)
         first_page = cake.var(sequences.pages_before(sequence, page)) if pages else 0
 
-        for token in cake.range(start, start + cake.shuffle(cake.var(length), lane=0)):
+        for token in cake.range(start, stop):
             if pages:
                 with cake.when((token - start) % page == 0):
                     part.store(pages, state, batch, first_page + (token - start) // page)
-            key_at, value_at = (batch, token, head // (value_heads // heads), 0), (batch, token, head, first_value)
-            query, key = (tensor.load(layout.per_col, at=key_at) for tensor in (q, k))
-            raw, raw_beta = g.load(layout.per_col, at=(batch, token, head, 0)), beta[batch, token, head]
-            value = v.load(layout.per_row, at=value_at)
-            query, key, raw, rate = query.to(f32), key.to(f32), raw.to(f32), cake.exp2(log_rate * LOG2E)
+            query, key, raw, value, raw_beta = (each.to(f32) for each in upcoming)
+            with cake.when(token + 1 < stop):
+                for held_input, fetched in zip(upcoming, fetch(token + 1), strict=True):
+                    held_input.set(fetched)
+            rate, bias = cake.exp2(log_rate.to(f32) * LOG2E), given_bias.to(f32)
             if gate == "sigmoid":
                 bits = common.sigmoid((raw + bias) * rate) * (lower_bound * LOG2E)
             else:
@@ -108,9 +122,9 @@ def decode(
             )
             # The output is read from the old state, so that all the sums' shuffles overlap.
             recalled, read, overlap = (state * key).sum(axis=1), (state * query).sum(axis=1), (query * key).sum(axis=1)
-            change = (value.to(f32) - recalled * key_norm) * (key_norm * common.write_strength(raw_beta, beta_ceiling))
+            change = (value - recalled * key_norm) * (key_norm * common.write_strength(raw_beta, beta_ceiling))
             state.set(cake.fma(change, key, state))
             result = cake.fma(change, overlap, read) * (query_norm * scale)
-            out.store(cake.where(slot < 0, 0.0, result).to(out.dtype), at=value_at)
+            out.store(cake.where(slot < 0, 0.0, result).to(out.dtype), at=(batch, token, head, first_value))
         if final:
             part.store(final, state, slot)
