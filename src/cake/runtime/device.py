@@ -102,8 +102,8 @@ def device_at(index: int) -> Device:
 
 def current_device() -> Device:
     """The GPU that this thread last selected, or the first. Raises `DeviceError` if there is none."""
-    index = c_int()
-    return device_at(0 if driver.library().cuCtxGetDevice(byref(index)) else index.value)
+    selected = driver.query(c_void_p, "cuCtxGetCurrent")
+    return device_at(driver.query(c_int, "cuCtxGetDevice") if selected else 0)
 
 
 @cache

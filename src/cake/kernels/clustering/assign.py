@@ -5,6 +5,7 @@ from typing import Any
 
 import cake
 from cake import Out, Strided, Tensor, bf16, f16, f32, i32, tune
+from cake.kernels.turns import Turns
 from cake.targets import targets_with
 
 B, N, K, D, PADDED = cake.dims("B N K D P")
@@ -40,12 +41,11 @@ def assign_biased(
     bias: Tensor[f32, B, PADDED],
     labels: Out[i32, B, N],
     *,
-    teams: int = 2,
+    teams: int = 3,
     width: int = 128,
-    stages: int = 4,
-    chains: int = 1,
+    stages: int = 3,
     blocks: int = 1,
-    take_turns: bool = False,
+    take_turns: bool = True,
 ) -> None:
     """Each team of four warps takes 128 points, or 64, and `width` centroids at a time stream past them."""
     (batches, n, d), k = x.shape, centroids.shape[1]
@@ -58,67 +58,58 @@ def assign_biased(
     search = cake.role("search", warps=4, copies=teams, registers=min(240, 480 // teams))
     x_ring = cake.pipeline("points", 1 if resident else stages, producer=loader, consumer=search)
     c_ring = cake.pipeline("centroids", min(stages, 512 // depth), producer=loader, consumer=search, multicast=True)
-    bias_ring = cake.pipeline("biases", 4, producer=loader, consumer=search)
-    x_tile, c_tile = (
-        x_ring.buffer(x.dtype, (points, depth), swizzle=128),
-        c_ring.buffer(x.dtype, (width, depth), swizzle=128),
-    )
-    c_bias = bias_ring.buffer(f32, width)
-    turn = cake.named_barrier("turn", 256, stages=teams) if take_turns and resident and teams > 1 else None
-    per_batch = cake.cdiv(n, points * blocks)
+    x_tile = x_ring.buffer(x.dtype, (points, depth), swizzle=128)
+    c_tile = c_ring.buffer(x.dtype, (width, depth), swizzle=128)
+    c_bias = c_ring.buffer(f32, width)
+    turns, per_batch = Turns(search, take_turns and resident), cake.cdiv(n, points * blocks)
     tiles, groups = cake.persistent(batches * per_batch), cake.range(0, k, width)
     chunks = [0] if resident else cake.range(0, d, depth)
+    cake.grid_wait()
 
     def corner(tile: Any) -> tuple[Any, Any]:
         return tile // per_batch, (tile % per_batch * blocks + rank) * points
 
     with loader, cake.leader():
-        cake.grid_wait()
         for tile in tiles:
             batch, first = corner(tile)
             if resident:
                 x_ring.send(x_tile, x, (batch, first, 0), evict="first")
             for base in groups:
-                bias_ring.send(c_bias, bias, (batch, base))
                 for start in chunks:
-                    if not resident:
-                        x_ring.send(x_tile, x, (batch, first, start))
                     slot, share = c_ring.acquire(), width // blocks
                     mine = c_tile[slot].rows(rank * share, share)
                     mine.tma_load(centroids, (batch, base + rank * share, start), done=slot.full, multicast=True)
+                    if resident:
+                        c_bias[slot].tma_load(bias, (batch, base), done=slot.full)
                     c_ring.commit(slot)
+                    if not resident:
+                        x_ring.send(x_tile, x, (batch, first, start))
 
-    with search as me:
+    with search as me, turns.taking_part(me):
         layout, rows = cake.fragment(64, width), [64 * (strips * me + strip) for strip in range(strips)]
-        if turn:
-            with cake.when(me == teams - 1):
-                turn[0].arrive()
         for tile in tiles:
+            batch, first = corner(tile)
             nearest = [cake.RunningArgmax(layout) for _ in rows]
             if resident:
                 held = x_ring.wait()
                 operands = [x_tile[held].rows(row, 64).cols(0, used).ldmatrix() for row in rows]
                 x_ring.release(held)
-            for base in groups:
-                biases = c_bias[bias_ring.wait()]
-                if resident:
+                for base in groups:
                     slot = c_ring.wait()
                     for operand, found in zip(operands, nearest, strict=True):
-                        scores = biases.load(layout.per_col).broadcast_to(layout)
-                        if found is nearest[-1]:
-                            bias_ring.release()
-                        if turn:
-                            turn[me].sync()
-                        cake.wgmma(scores, operand, c_tile[slot].cols(0, used).T)
-                        if turn:
-                            turn[(me + 1) % teams].arrive()
+                        # Starting the sums at the bias saves an addition for each score.
+                        scores = c_bias[slot].load(layout.per_col).broadcast_to(layout)
+                        with turns.mine(me):
+                            cake.wgmma(scores, operand, c_tile[slot].cols(0, used).T)
                         cake.wgmma_wait(0)
                         if found is nearest[-1]:
                             c_ring.release(slot)
-                        found.update(scores, base, chains=chains)
-                else:
-                    sums = [biases.load(layout.per_col).broadcast_to(layout) for _ in rows]
-                    bias_ring.release()
+                        found.update(scores, base)
+                        cake.pin(*found.state)
+            else:
+                for base in groups:
+                    offsets = bias.load(layout.per_col, at=(batch, base))
+                    sums = [offsets.broadcast_to(layout) for _ in rows]
                     for _ in chunks:
                         held, slot = x_ring.wait(), c_ring.wait()
                         for row, scores in zip(rows, sums, strict=True):
@@ -127,13 +118,9 @@ def assign_biased(
                         x_ring.release(held)
                         c_ring.release(slot)
                     for scores, found in zip(sums, nearest, strict=True):
-                        found.update(scores, base, chains=chains)
-            batch, first = corner(tile)
+                        found.update(scores, base)
             for row, found in zip(rows, nearest, strict=True):
                 labels.store(found.result()[1], at=(batch, first + row))
-        if turn:
-            with cake.when(me == 0):
-                turn[0].sync()
 
 
 @cake.program(target="sm_90a", name="kmeans-assign", static=[D], example=EXAMPLE)
@@ -142,25 +129,14 @@ def assign(
     centroids: Strided[Tensor[Half, B, K, D]],
     labels: Out[i32, B, N],
     *,
-    teams: int = tune(2, 3, 1),
+    teams: int = tune(3, 2, 1),
     width: int = tune(128, 64),
-    stages: int = tune(4, 3, 2),
-    chains: int = tune(1, 2),
+    stages: int = tune(3, 2, 4),
     blocks: int = tune(1, 2),
-    take_turns: bool = tune(False, True),
+    take_turns: bool = tune(True, False),
 ) -> None:
     """The index of each point's nearest centroid."""
     bias = cake.scratch(f32, (x.shape[0], cake.cdiv(centroids.shape[1], width) * width))
     centroid_bias(centroids, bias)
-    assign_biased(
-        x,
-        centroids,
-        bias,
-        labels,
-        teams=teams,
-        width=width,
-        stages=stages,
-        chains=chains,
-        blocks=blocks,
-        take_turns=take_turns,
-    )
+    settings = {"teams": teams, "width": width, "stages": stages, "blocks": blocks, "take_turns": take_turns}
+    assign_biased.with_parameters(**settings)(x, centroids, bias, labels)

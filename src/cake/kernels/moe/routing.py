@@ -1,7 +1,8 @@
-"""Before and after the experts: sorting routes into groups, and clearing and rounding the float32 sums."""
+"""Before and after the experts: sorting routes into groups, quantizing tokens, and clearing and rounding the float32 sums."""
 
 import cake
-from cake import Out, Tensor, bf16, f16, f32, i32
+from cake import Out, Tensor, bf16, e4m3, f16, f32, i32
+from cake.kernels.moe.quantize import BLOCK, quantize
 from cake.kernels.portable import follow_previous_launch
 from cake.targets import targets_with
 
@@ -13,15 +14,18 @@ WITH_FP8 = targets_with("fp8")
 
 @cake.schedule(target=WITH_FP8, static=[H, SIZE], example={"T": 8, "H": 7168, "R": 9, "G": 72, "S": 16})
 def route(
+    x: Tensor[Half, T, H],
     ids: Tensor[i32, T, R],
     members: Out[i32, G, SIZE],
     groups: Out[i32, G, 2],
     total: Out[i32, 1],
+    small: Out[e4m3, T, H],
+    scales: Out[f32, T, HB],
     sums: Out[f32, T, H],
     *,
     experts: int = 257,
 ) -> None:
-    """Block 0 puts each expert's routes into groups of up to S, and the others clear a row of `sums` each.
+    """Block 0 puts each expert's routes into groups of up to S, and the others each quantize a token and clear its sums.
 
     `groups` holds each group's expert and size, and `members` its routes as `token * R + choice`.
     """
@@ -34,8 +38,13 @@ def route(
         me = cake.thread()
         routes, own_experts = cake.range(me, tokens * choices, team.threads), cake.range(me, experts, team.threads)
         with cake.when(block > 0):
-            for start in range(0, sums.shape[1], 2048):
-                sums.store(cake.zeros(f32, cake.blocked(1, 2048, run=4)), at=(block - 1, start))
+            layout = cake.blocked(1, BLOCK, run=4, warps=1)
+            for start in cake.range(BLOCK * cake.warp(), x.shape[1], BLOCK * team.warps, unroll=4):
+                values = x.load(layout, at=(block - 1, start)).to(f32)
+                quantized, scale = quantize(values, abs(values).max(axis=1))
+                small.store(quantized, at=(block - 1, start))
+                scales.store(scale, at=(block - 1, start // BLOCK))
+                sums.store(cake.zeros(f32, layout), at=(block - 1, start))
         with cake.otherwise():
             for expert in own_experts:
                 places[expert] = 0

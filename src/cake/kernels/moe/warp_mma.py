@@ -5,13 +5,14 @@ from typing import Any
 import cake
 from cake import InOut, Tensor, e4m3, f32, i32
 from cake.kernels.moe.quantize import BLOCK, quantize
-from cake.kernels.moe.routing import F2, F2B, FB, HB, SIZE, WITH_FP8, E, F, G, H, Half, R, T
+from cake.kernels.moe.routing import F2, F2B, FB, HB, SIZE, WITH_FP8, E, F, G, H, R, T
 from cake.kernels.portable import as_operand, follow_previous_launch, in_pieces
 
 
 @cake.schedule(target=WITH_FP8, name="experts-mma", static=[H, F, SIZE], dependent=True)
 def experts(
-    x: Tensor[Half, T, H],
+    x: Tensor[e4m3, T, H],
+    x_scale: Tensor[f32, T, HB],
     w13: Tensor[e4m3, E, F2, H],
     w13_scale: Tensor[f32, E, F2B, HB],
     w2: Tensor[e4m3, E, H, F],
@@ -44,8 +45,8 @@ def experts(
         for step in cake.range(hidden // BLOCK):
             # A load adds each lane's own row to its coordinates, so that is taken off the token's number.
             gathered = [x.load(eight, at=(pair // choices - cake.lane() // 4, step * BLOCK)) for pair in pairs]
-            values = cake.concatenate(gathered, axis=0).to(f32)
-            small, scale = quantize(values, abs(values).max(axis=1))
+            small = cake.concatenate(gathered, axis=0)
+            scale = cake.from_regs(f32, layout.per_row, [x_scale[pair // choices, step] for pair in pairs])
             for half, acc in enumerate(halves):
                 first = half * features + part * BLOCK
                 factor = scale * w13_scale[expert, first // BLOCK, step]

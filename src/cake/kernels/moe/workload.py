@@ -46,7 +46,7 @@ FUSED_MOE = cake.Workload(
         "out": Out[bf16, T, H],
     },
     shape=sizes(64, 7168, 256, 257, 9),
-    small=[sizes(19, 384, 256, 5, 2)],
+    small=[sizes(19, 384, 256, 5, 4)],
     inputs={"spread": spread, "lopsided": lopsided},
     reference=mixture,
     error=worst_token,

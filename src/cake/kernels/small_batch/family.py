@@ -8,10 +8,10 @@ from cake.kernels.small_batch.schedules import SCHEDULES
 
 DIRECT = [
     Route("linear-direct", {"batch": batch, "warps": warps, "depth": depth})
-    for batch, (warps, depth) in product((8, 16), [(4, 128), (4, 256), (8, 128), (8, 256), (16, 64), (16, 128)])
+    for batch, (warps, depth) in product((8, 16), [(4, 128), (8, 128), (16, 64), (16, 128)])
 ]
 SPLIT = [
-    Route("linear-split", {"blocks": blocks, "stages": stages}) for blocks, stages in product((1, 2, 4, 8), (3, 6))
+    Route("linear-split", {"blocks": blocks, "stages": stages}) for blocks, stages in [(1, 6), (2, 6), (4, 3), (8, 3)]
 ]
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import cake
 from cake import Out, Strided, Tensor, bf16, f16, f32, tune
+from cake.kernels.turns import Turns
 
 B, H, G, T, S, D = cake.dims("B H G T S D")
 Half = cake.OneOf(bf16, f16)
@@ -22,7 +23,7 @@ def attention(
     *,
     causal: bool = False,
     negated: bool = False,
-    keys: int = tune(128, 176, 160),
+    keys: int = tune(176, 128, 160),
     take_turns: bool = tune(True, False),
     stages: int = tune(2, 3),
 ) -> None:
@@ -30,7 +31,7 @@ def attention(
     (batches, heads, t, d), (_, groups, s, _) = q.shape, k.shape
     cake.require(d in (64, 128), "D must be 64 or 128")
     cake.require((heads % groups == 0) & (s > 0) & (scale > 0), "G must divide H, and S and `scale` must be positive")
-    cake.require(not causal or keys == QUERIES, "a causal mask must lie in one block of keys: set `keys=128`")
+    keys = QUERIES if causal else keys  # A causal mask must lie within one block of keys.
     loader = cake.role("loader", warps=4, registers=24)
     math_teams = cake.role("math", warps=4, copies=2, registers=240)
     q_ring = cake.pipeline("queries", 1, producer=loader, consumer=math_teams)
@@ -38,7 +39,7 @@ def attention(
     v_ring = cake.pipeline("values", 2, producer=loader, consumer=math_teams)
     q_tile = q_ring.buffer(q.dtype, (QUERIES, d), swizzle=128)
     k_tile, v_tile = k_ring.buffer(q.dtype, (keys, d), swizzle=128), v_ring.buffer(q.dtype, (keys, d), swizzle=128)
-    turn = cake.named_barrier("turn", 256, stages=2)
+    turns = Turns(math_teams, take_turns)
 
     # Under a causal mask, an item is a late block of queries and an early one, so that all items are the same work.
     blocks = cake.cdiv(t, QUERIES)
@@ -66,11 +67,8 @@ def attention(
                     v_ring.send(v_tile, v, (batch, group, last - back, 0))
                 v_ring.send(v_tile, v, (batch, group, 0, 0))
 
-    with math_teams as me:
+    with math_teams as me, turns.taking_part(me):
         layout = cake.fragment(64, keys)
-        if take_turns:
-            with cake.when(me == 1):
-                turn[0].arrive()
         for item in items:
             for half in halves(item):
                 batch, head, first, last = place(item, half)
@@ -90,12 +88,9 @@ def attention(
 
                 for _ in cake.range(0, last, keys):
                     scores, slot = cake.empty(f32, layout), k_ring.wait()
-                    if take_turns:
-                        turn[me].sync()
-                    cake.wgmma(scores, queries, k_tile[slot].T, accumulate=False, negate=negated)
-                    cake.wgmma(acc, weights, v_tile[v_ring.latest])
-                    if take_turns:
-                        turn[1 - me].arrive()
+                    with turns.mine(me):
+                        cake.wgmma(scores, queries, k_tile[slot].T, accumulate=False, negate=negated)
+                        cake.wgmma(acc, weights, v_tile[v_ring.latest])
                     cake.wgmma_wait(1)
                     k_ring.release(slot)
                     shrink = softmax.update(scores)
@@ -113,6 +108,3 @@ def attention(
                 cake.wgmma_wait(0)
                 v_ring.release()
                 out.store((acc * normalizer).to(out.dtype), at=(batch, head, first + 64 * me, 0))
-        if take_turns:
-            with cake.when(me == 0):
-                turn[0].sync()

@@ -2,7 +2,7 @@
 
 from cake.kernels.softmax_attention import hopper, warp_mma
 
-causal_attention = hopper.attention.with_parameters(causal=True, keys=128)
+causal_attention = hopper.attention.with_parameters(causal=True)
 causal_attention.name = "attention-causal"
 
 SCHEDULES = [hopper.attention, causal_attention, warp_mma.attention]
