@@ -7,10 +7,12 @@ MAX_EXPRESSION = 20_000
 """Nodes in the operands of one statement."""
 MAX_STATES = 6_000
 """Distinct states at the heads of loops, in one attempt at induction."""
-MAX_STEPS = 1_000_000
+MAX_STEPS = 500_000
 """Steps of all attempts at induction over one kernel."""
 MAX_SOLVER_WORK = 600_000
 """About the number of inequalities that the solver handles."""
+MAX_OVERLAPS = 300_000
+"""Pairs of accesses compared in one run."""
 MAX_WITNESS_STEPS = 60_000
 """Steps of one witness, and the solver's work for it."""
 MAX_SEARCH_STEPS = 300_000

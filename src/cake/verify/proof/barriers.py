@@ -176,20 +176,17 @@ class Barriers:
         walker, remote = party.walker, party.walker.rank != barrier.rank
         unseen, arrivals, declared = party.unseen(state.rows), count * party.threads, barrier.declared
         parity, arrived, expected = self._usable(state, barrier, walker, unseen, step, remote)
+        if arrivals and arrived == declared.count:
+            raise self.miscounted(barrier, walker, expected)
         if arrived + arrivals > declared.count:
             also = f", after {arrived} more in this phase," * bool(arrived)
-            raise (
-                barrier.fault(
-                    walker,
-                    codes.ARRIVAL_COUNT,
-                    f"{arrivals} threads of {walker.name} arrive on {barrier.name}{also} but its count is "
-                    f"{declared.count}",
-                    step.source.where,
-                    ("the count is set here", declared.where),
-                    *(barrier.mention("arrive", "the earlier arrival") if arrived else ()),
-                )
-                if not expected or arrived < declared.count
-                else self.miscounted(barrier, walker, expected)
+            raise barrier.fault(
+                walker,
+                codes.ARRIVAL_COUNT,
+                f"{arrivals} threads of {walker.name} arrive on {barrier.name}{also} but its count is {declared.count}",
+                step.source.where,
+                ("the count is set here", declared.where),
+                *(barrier.mention("arrive", "the earlier arrival") if arrived else ()),
             )
         if unseen & barrier.done[1 - parity]:
             raise barrier.fault(

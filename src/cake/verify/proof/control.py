@@ -24,7 +24,9 @@ Handler = Callable[[State, Walker, Registers, Step], int | None]
 """Takes a step, and gives the next position, or None for the following one. It changes nothing before it forks."""
 Estimate = tuple[Number, float, float]
 """A function of the thread's index, plus something in a range."""
-_SHORT_PERIOD = 16
+MERGED = "~"
+"""Starts the name of an unknown that stands for a variable's values on several paths."""
+SHORT_PERIOD = 16
 
 
 class Control:
@@ -65,7 +67,7 @@ class Control:
 
     # Numbers, as the threads of a mask have them.
 
-    def settled(self, state: State, walker: Walker, number: Number, mask: int, longest: int = _SHORT_PERIOD) -> Number:
+    def settled(self, state: State, walker: Walker, number: Number, mask: int, longest: int = SHORT_PERIOD) -> Number:
         """The number, with what cycles from trip to trip replaced by its value. Forks."""
         if isinstance(number, int):
             return number
@@ -161,7 +163,7 @@ class Control:
             if isinstance(value, Form) and not value.varies:
                 with suppress(Undetermined):
                     if is_periodic(value) or (
-                        variable.steers and len(step.loops) > variable.depth and value.high - value.low <= _SHORT_PERIOD
+                        variable.steers and value.high - value.low <= (SHORT_PERIOD if variable.loops else 1)
                     ):
                         value = state.known.value(value)
                     elif variable.counts:
@@ -268,7 +270,7 @@ class Control:
 
     def _adopt(self, state: State, walker: Walker, region: Region, estimates: list[Estimate]) -> None:
         for variable, (by_thread, low, high) in zip(region.carried, estimates, strict=True):
-            value = by_thread + self.unknown(state, walker, f"~{variable.name}", (low, high), variable.varies)
+            value = by_thread + self.unknown(state, walker, MERGED + variable.name, (low, high), variable.varies)
             self.write(walker, state.registers[walker.index], variable, value)
 
     def _either_way(
@@ -465,6 +467,12 @@ class Control:
             state.cells = cells
         self._adopt(state, walker, loop, leaving or entering)
         return loop.end
+
+
+def is_merged(number: Number) -> bool:
+    return isinstance(number, Form) and any(
+        atom.op == "unknown" and atom.args[0][0] == MERGED for atom in number.open_atoms
+    )
 
 
 def _equations(known: Known, count: Atom) -> Iterator[tuple[Form, forms.Range]]:

@@ -14,7 +14,7 @@ from cake.ir.resources import BarrierRef, NamedBarrier
 from cake.verify import codes
 from cake.verify.proof import forms, tickets
 from cake.verify.proof.barriers import Barriers, MBarrier
-from cake.verify.proof.control import BLOCKED, Control
+from cake.verify.proof.control import BLOCKED, SHORT_PERIOD, Control, is_merged
 from cake.verify.proof.footprints import Index
 from cake.verify.proof.forms import Form, Number
 from cake.verify.proof.formulas import FIXED_REGISTERS, MASK, PC, Launch, Registers
@@ -330,7 +330,7 @@ class Execution:
         view = access.effect.view
         buffer = view.buffer
         last = (buffer.stages - 1, buffer.rows - view.rows, buffer.cols - view.cols)[axis]
-        number = self.control.settled(state, walker, number, mask, *[LONGEST_PERIOD] * (axis == 0))
+        number = self.control.settled(state, walker, number, mask, LONGEST_PERIOD if axis == 0 else SHORT_PERIOD)
         by_thread, rest = forms.split_by_thread(number)
         if (
             axis == 0
@@ -359,13 +359,11 @@ class Execution:
                 resource=buffer.name,
                 certain=all(atom.op in ("pure", "unknown", "thread") for atom, _ in forms.terms_of(rest))
                 and (math.isinf(reach) or not self.control.uncertain or isinstance(rest, int))
-                and not _merged(rest),
+                and not is_merged(rest),
             )
         if least > most:
             return Index(0, range(0), 0, -1)
-        if least == most and by_thread == 0:
-            return Index.at(int(least))
-        if isinstance(rest, int) and least == most:
+        if least == most and (by_thread == 0 or isinstance(rest, int)):
             return Index.at(int(least))
         step = forms.content(rest - forms.constant_of(rest)) or 1
         low, high = max(low, least - int(starts.max())), min(high, most - int(starts.min()))
@@ -485,8 +483,3 @@ class Execution:
             if cell:
                 state.cells[cell] = value
         registers[step.slot] = value
-
-
-def _merged(number: Number) -> bool:
-    """Whether the number rests on a variable whose values on several paths were merged into a range."""
-    return any(atom.op == "unknown" and atom.args[0].startswith("~") for atom, _ in forms.terms_of(number))

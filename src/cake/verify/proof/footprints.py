@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -12,6 +13,8 @@ from cake.ir.layout import Layout
 from cake.ir.resources import Buffer
 from cake.verify.proof import forms
 from cake.verify.proof.forms import Number
+
+_MOST_ADDRESSES = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,8 @@ class Shape:
 
 class Footprint:
     def __init__(self, shape: Shape) -> None:
-        self.shape, self._indices = shape, (shape.stage, shape.row, shape.col)
+        self.shape = shape = _affordable(shape)
+        self._indices = (shape.stage, shape.row, shape.col)
         self.exact = all(len(index.offsets) == 1 for index in self._indices)
         threads = np.flatnonzero(forms.from_mask(shape.mask, 32 * len(shape.warps)))
         for index in self._indices:
@@ -164,6 +168,18 @@ class Footprint:
         if sum(mask.bit_count() for mask in self.by_warp.values()) > self.all.bit_count():
             return True
         return any(self.between_lanes(self, warp, 0)[0] for warp in self.by_warp)
+
+
+def _affordable(shape: Shape) -> Shape:
+    """If listing each thread's addresses would take too much memory, let every thread touch all that any may."""
+    indices, buffer = (shape.stage, shape.row, shape.col), shape.buffer
+    each = math.prod(len(index.offsets) for index in indices) * (
+        shape.layout.slots if shape.layout else math.prod(shape.size)
+    )
+    if shape.mask.bit_count() * min(each, buffer.stages * buffer.rows * buffer.cols) <= _MOST_ADDRESSES:
+        return shape
+    stage, row, col = (Index(0, range(index.low, index.high + 1), index.low, index.high, False) for index in indices)
+    return replace(shape, stage=stage, row=row, col=col, layout=None)
 
 
 def _as_mask(addresses: np.ndarray) -> int:

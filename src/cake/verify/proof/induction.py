@@ -15,12 +15,12 @@ from typing import Any
 
 from cake.verify.limits import MAX_STATES
 from cake.verify.proof import forms
-from cake.verify.proof.control import Estimate, hull, widened
+from cake.verify.proof.control import MERGED, Estimate, hull, is_merged, widened
 from cake.verify.proof.endings import check_ending, check_exit
 from cake.verify.proof.execution import Execution
 from cake.verify.proof.forms import INF, Atom, Form, Number
-from cake.verify.proof.formulas import FIXED_REGISTERS, MASK, PC
-from cake.verify.proof.known import Context, Exhausted, Fork, Impossible, Known, Undetermined, rounded
+from cake.verify.proof.formulas import FIXED_REGISTERS, PC
+from cake.verify.proof.known import Context, Exhausted, Fork, Impossible, Known, Undetermined, direction_of, rounded
 from cake.verify.proof.order import State, Trace, Violation, Walker
 from cake.verify.proof.script import Variable
 from cake.verify.proof.slicing import FRESH
@@ -171,11 +171,13 @@ class Induction:
             for count in self._counts(state, depth):
                 self._renumber(state, count, pinned)
         state.cells = {cell: value for cell, value in state.cells.items() if not self._is_stale(value)}
-        live = {atom for form in _forms(state) for atom in form.atoms if atom.op in ("count", "unknown")}
+        live = {atom for form in _forms(state) for atom in form.atoms if _is_transient(atom)}
         pinned.update(
             atom
             for atom in state.known.atoms - live
-            if _is_loop_count(atom) and atom.inner - {atom} <= live | _constants(atom) and self._awaited(state, atom)
+            if _is_loop_count(atom)
+            and live.issuperset(filter(_is_transient, atom.inner - {atom}))
+            and self._awaited(state, atom)
         )
         key = (state.known, frozenset(live & state.known.atoms), frozenset(pinned), self.context.lessons)
         if key not in self._weakened:
@@ -263,84 +265,62 @@ class Induction:
     def _generalize_variables(self, state: State) -> None:
         """Give a name to each variable that would otherwise take a new value in every trip."""
         named: dict[Any, Number] = {}
-        for walker in self.walkers:
+        for walker, registers in zip(self.walkers, state.registers, strict=True):
+            loops = walker.script.steps[registers[PC]].loops
             for slot, variable in walker.script.variables.items():
-                value = state.registers[walker.index][slot]
-                if any(
-                    variable in loop.inductions for loop in walker.script.steps[state.registers[walker.index][PC]].loops
+                value = registers[slot]
+                if (
+                    value is None
+                    or not self._drifts(variable, value)
+                    or any(variable in loop.inductions for loop in loops)
                 ):
                     continue
-                if not variable.loops and not self._is_stale(value):
-                    continue
-                if type(value) is Form or (
-                    value is not None
-                    and (variable.counts or (variable.recurrence != FRESH and abs(value) > _LARGEST_CURSOR))
-                ):
-                    mask = state.registers[walker.index][MASK]
-                    parts = forms.pieces(value) if type(value) is Form else None
-                    inside = self._generalize_value(
-                        state, walker, variable, parts[1] if parts else value, named, parts[0] if parts else mask
-                    )
-                    if parts:
-                        outside = forms.seen_by(state.registers[walker.index][slot], walker.everyone & ~parts[0])
-                        if isinstance(outside, Form) and not outside.by_thread:
-                            outside = self.execution.control.unknown(
-                                state, walker, f"~{variable.name} elsewhere", (-INF, INF), True, slot
-                            )
-                        inside = forms.where(forms.member(walker.thread, parts[0]), inside, outside)
-                    state.registers[walker.index][slot] = inside
+                parts = forms.pieces(value) if type(value) is Form else None
+                value = self._generalize_value(state, walker, variable, parts[1] if parts else value, named)
+                if parts:
+                    outside = forms.seen_by(registers[slot], walker.everyone & ~parts[0])
+                    if isinstance(outside, Form) and not outside.by_thread:
+                        outside = self._merged(state, walker, f"{variable.name} elsewhere", (-INF, INF), slot)
+                    value = forms.where(forms.member(walker.thread, parts[0]), value, outside)
+                registers[slot] = value
+
+    def _drifts(self, variable: Variable, value: Number) -> bool:
+        if variable.counts or self._is_stale(value):
+            return True
+        if isinstance(value, int):
+            return variable.loops and variable.recurrence != FRESH and abs(value) > _LARGEST_CURSOR
+        return variable.loops and (variable.recurrence != FRESH or is_merged(value))
+
+    def _merged(self, state: State, walker: Walker, name: str, limits: forms.Range, slot: int) -> Number:
+        return self.execution.control.unknown(state, walker, MERGED + name, limits, True, slot)
 
     def _generalize_value(
-        self, state: State, walker: Walker, variable: Variable, value: Number, named: dict[Any, Number], mask: int
+        self, state: State, walker: Walker, variable: Variable, value: Number, named: dict[Any, Number]
     ) -> Number:
         by_thread, rest = forms.split_by_thread(value)
-        if forms.varies(rest) and (
-            variable.recurrence != FRESH
-            or any(atom.op == "unknown" and atom.args[0][0] == "~" for atom, _ in forms.terms_of(rest))
-        ):
+        if forms.varies(rest):
+            # Of a value that differs between threads only a range is kept, the same in every state.
             now = (by_thread, *state.known.range(rest))
             held = self._hulls.setdefault(variable.name, now)
-            constants = (
-                {
-                    each
-                    for step in walker.script.steps
-                    if step.kind in ("branch", "enter")
-                    for each in step.subject.constants
-                }
-                if hull(held, now) != held
-                else set()
-            )
-            by_thread, low, high = self._hulls[variable.name] = widened(held, hull(held, now), constants)
-            state.registers[walker.index][variable.slot] = (
-                state.registers[walker.index][variable.slot] if mask != walker.everyone else 0
-            )
-            return by_thread + self.execution.control.unknown(state, walker, f"~{variable.name}", (low, high), True)
-        if forms.varies(rest) or not (
-            variable.counts
-            or self._is_stale(rest)
-            or (variable.recurrence != FRESH and (isinstance(rest, Form) or abs(rest) > _LARGEST_CURSOR))
-        ):
+            by_thread, low, high = self._hulls[variable.name] = widened(held, hull(held, now), walker.script.constants)
+            return by_thread + self._merged(state, walker, variable.name, (low, high), variable.slot)
+        if not self._drifts(variable, rest):
             return value
         if (
             isinstance(rest, Form)
-            and len(rest.terms) == 1
-            and rest.terms[0][1] == 1
-            and _is_counter(counter := rest.terms[0][0])
+            and (counter := direction_of(rest)[0].atom)
+            and _is_counter(counter)
+            and rest.factor(counter) == 1
         ):
-            if counter not in named and abs(rest.constant) > 0:
+            if counter not in named and rest.constant:
                 self._replace(state, counter, counter.form - rest.constant)
                 value -= rest.constant
-                for key in [key for key in named if isinstance(key, tuple) and isinstance(key[0], Form)]:
+                for key in [key for key in named if type(key) is Form]:
                     del named[key]
-            elif abs(rest.constant) > 1 << 20:
-                raise Exhausted("states")
             named[counter] = value
             return value
-        key = (
-            rest,
-            variable.name if isinstance(rest, int) and not variable.steers else None,
-            isinstance(rest, int) and variable.name.rstrip("0123456789"),
-        )
+        # Equal values get one name. Equal integers may be chance, unless their variables are namesakes.
+        key = rest if isinstance(rest, Form) else (rest, variable.name.rstrip("0123456789"))
         if key not in named:
             named[key] = self._counter(state, variable, rest)
         return by_thread + named[key]
@@ -359,7 +339,7 @@ class Induction:
 
     def _weaken(self, known: Known, live: set[Atom], pinned: set[Atom]) -> Known:
         def is_dead(form: Form) -> bool:
-            return any(atom.op in ("count", "unknown") and atom not in live for atom in form.atoms)
+            return any(_is_transient(atom) and atom not in live for atom in form.atoms)
 
         known, cuts, ranges = known.forgetting(is_dead), self.context.cuts, {}
         for form, ends in known.ranges.items():
@@ -389,5 +369,6 @@ def _is_counter(atom: Atom) -> bool:
     return atom.op == "count" and isinstance(atom.args[0], str)
 
 
-def _constants(count: Atom) -> set[Atom]:
-    return {atom for atom in count.inner if atom.op not in ("count", "unknown")}
+def _is_transient(atom: Atom) -> bool:
+    """Whether it means something only while a register refers to it."""
+    return atom.op in ("count", "unknown")

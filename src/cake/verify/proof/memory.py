@@ -9,8 +9,10 @@ from typing import Any
 from cake.ir.effects import Drains
 from cake.ir.program import Kernel
 from cake.verify import codes
+from cake.verify.limits import MAX_OVERLAPS
 from cake.verify.proof.barriers import MBarrier
 from cake.verify.proof.footprints import Footprint, Index, Shape
+from cake.verify.proof.known import Exhausted
 from cake.verify.proof.order import Order, Party, State, Violation
 from cake.verify.proof.script import Access
 
@@ -110,6 +112,7 @@ class Memory:
         self.unwritten_reads: list[Violation] = []
         self.trusted_writes = False
         """A write that may not happen was taken to initialize memory."""
+        self.work = 0
         self.touching = [0] * kernel.cluster
         """For each block, the events on its memory."""
         self.lasting = 0
@@ -184,6 +187,10 @@ class Memory:
             if start < last and first < stop and (mode == "write" or mode != effect.mode):
                 for other in others:
                     self._relate(site, other)
+                self.work += len(others)
+        self.work += 10 + len(spans) // 100
+        if self.work > MAX_OVERLAPS:
+            raise Exhausted("pairs of accesses")
         return site
 
     def event(self, party: Party, warp: int, fenced: bool) -> int:

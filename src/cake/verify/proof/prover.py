@@ -64,6 +64,11 @@ class Prover:
         except Unanalyzable as problem:
             self._skip(problem)
             return finding
+        except RecursionError:
+            self._skip(
+                Unanalyzable("an index that comes from a chain of hundreds of operations", self.prepared.kernel.where)
+            )
+            return finding
         if proved:
             finding.verdict, finding.shapes = "proved", []
         elif self._doubts:

@@ -167,6 +167,9 @@ class Script:
         self._body(sliced.body)
         self.steps.append(Step("exit", role))  # type: ignore[arg-type]
         self.size = len(self._generic)
+        self.constants = {
+            each for step in self.steps if isinstance(step.subject, Region) for each in step.subject.constants
+        }
         for step in self.steps:
             step.key = operator.itemgetter(
                 *range(MASK, FIXED_REGISTERS), *{slot for each in step.inputs for slot in each.reads}

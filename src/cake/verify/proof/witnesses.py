@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from cake.ir.expr import SMS, Apply, Const, Expr, Symbol, Value, leaves
+from cake.ir.dtypes import boolean
+from cake.ir.expr import SMS, Apply, Cast, Const, Expr, Symbol, Value, is_launch_constant
 from cake.ir.launch import check_requirements, example_symbols, grid_of
-from cake.ir.node import find
 from cake.ir.program import For, Instruction, statements
 from cake.verify.limits import MAX_SEARCH_STEPS, MAX_WITNESS_STEPS
 from cake.verify.proof.endings import check_ending
@@ -38,50 +38,53 @@ class Witnesses:
         """The launch constants that matter, and how much of each makes one more trip or block."""
         self._landmarks: set[int] = set()
         for sliced in prepared.slices:
-            sources = {
-                name: formula
-                for name, (first, *_) in sliced.definitions.items()
-                if isinstance(first, Instruction) and (formula := sliced.formula(first))
-            }
+            roots = []
             for statement in statements(sliced.body):
-                if id(statement) in sliced.holds:
-                    if isinstance(statement, For):
-                        self._note(statement.stop, getattr(statement.step, "value", 1), sources, set())
+                if isinstance(statement, For) and id(statement) in sliced.holds:
+                    roots += [
+                        (statement.stop, getattr(statement.step, "value", 1)),
+                        (statement.start, 1),
+                        (statement.step, 1),
+                    ]
+                elif id(statement) in sliced.holds:
                     parts = (
                         statement.operands
                         if isinstance(statement, Instruction)
-                        else (
-                            getattr(statement, "condition", None),
-                            getattr(statement, "start", None),
-                            getattr(statement, "step", None),
-                        )
+                        else getattr(statement, "condition", ())
                     )
-                    for expr in parts:
-                        if isinstance(expr, Expr):
-                            self._note(expr, 1, sources, set())
+                    roots += [
+                        (part, 1)
+                        for part in (parts if isinstance(parts, tuple) else (parts,))
+                        if isinstance(part, Expr)
+                    ]
+            formulas = {
+                name: formula
+                for name, (first, *_) in sliced.definitions.items()
+                if isinstance(first, Instruction) and name in sliced.needed and (formula := sliced.formula(first))
+            }
+            self._note(roots, formulas)
         self._steering = list(self._units)
-        for size in prepared.kernel.grid:
-            self._note(size, 1, {}, set())
+        self._note([(size, 1) for size in prepared.kernel.grid], {})
         self._units.pop(SMS.name, None)
 
-    def _note(self, expr: Expr, unit: int, sources: dict[str, Expr], seen: set[str]) -> None:
-        if isinstance(expr, Apply):
-            last = expr.args[-1]
-            if isinstance(last, Const) and last.dtype.is_integer:
-                unit = int(last.value) if expr.op == "floordiv" and 0 < last.value <= 1024 else unit
-                if expr.op in ("lt", "le", "gt", "ge", "eq", "ne") and any(
-                    isinstance(leaf, Value) for leaf in leaves(expr)
-                ):
-                    self._landmarks.add(int(last.value))
-            for arg in expr.args:
-                self._note(arg, unit, sources, seen)
-        elif isinstance(expr, Symbol) and expr.dtype.is_integer:
-            self._units[expr.name] = max(self._units.get(expr.name, 1), unit)
-        elif isinstance(expr, Value) and expr.name in sources and expr.name not in seen:
-            self._note(sources[expr.name], unit, sources, seen | {expr.name})
-        else:
-            for inner in find(getattr(expr, "arg", ()), Symbol):
-                self._note(inner, unit, sources, seen)
+    def _note(self, pending: list[tuple[Expr, int]], formulas: dict[str, Expr]) -> None:
+        """A symbol's unit is the divisor, or the loop's step, that is nearest to it."""
+        seen = set()
+        while pending:
+            expr, unit = pending.pop(0)
+            if isinstance(expr, Apply):
+                if isinstance(last := expr.args[-1], Const) and last.dtype.is_integer:
+                    unit = int(last.value) if expr.op == "floordiv" and 0 < last.value <= 1024 else unit
+                    if expr.dtype is boolean and not is_launch_constant(expr):
+                        self._landmarks.add(int(last.value))
+                pending += [(arg, unit) for arg in expr.args]
+            elif isinstance(expr, Cast):
+                pending.append((expr.arg, unit))
+            elif isinstance(expr, Symbol) and expr.dtype.is_integer:
+                self._units[expr.name] = max(self._units.get(expr.name, 1), unit)
+            elif isinstance(expr, Value) and expr.name in formulas and (expr.name, unit) not in seen:
+                seen.add((expr.name, unit))
+                pending.append((formulas[expr.name], unit))
 
     def shapes(self) -> Iterator[Shape]:
         """With S stages: up to 3 of everything, and 0 to 2S + 1 of one thing at a time. The telling ones come first."""
@@ -89,7 +92,8 @@ class Witnesses:
         stages = max([2, *(each.stages for each in kernel.barriers), *(each.stages for each in kernel.buffers)])
         names = [name for name in self._units if name in self._example]
         steering = [name for name in names if name in self._steering]
-        far = sorted(mark + 2 * stages + 2 for mark in self._landmarks if 1 < mark <= 4096)[-3:]
+        marks = sorted(mark for mark in self._landmarks if 1 < mark <= 4096)
+        far = [mark + 2 * stages + 2 for mark in dict.fromkeys(marks[:2] + marks[-2:])]
         plans = [(1, None, 0), (3, None, 0)] + [
             (base, name, trips)
             for base, counts in (
@@ -174,7 +178,12 @@ class Witnesses:
             # A read of unwritten memory is often the first sign of a race, which says more.
             outcome.error = outcome.error or next(iter(execution.memory.unwritten_reads), None)
             outcome.doubts += execution.doubts or []
-            self.steps += budget - execution.control.budget + 4 * sum(len(script.steps) for script in execution.scripts)
+            self.steps += (
+                budget
+                - execution.control.budget
+                + 4 * sum(len(script.steps) for script in execution.scripts)
+                + execution.memory.work
+            )
             self.steps += (self._context.solver.work - solved) // 2
             if outcome.error or not outcome.finished:
                 break
