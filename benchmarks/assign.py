@@ -65,7 +65,8 @@ def main() -> None:
         ours(), theirs(), time.sleep(1)
         cake, peer = measure({"cake": ours, "FlashLib": theirs}, repeats=15).values()
         print(
-            f"{case} on {cake.card}: {cake.gpu_us:.0f} us against FlashLib's {peer.gpu_us:.0f}, {peer.gpu_us / cake.gpu_us:.2f}x; "
+            f"{case} on {cake.card}: {cake.gpu_us:.0f} us against FlashLib's {peer.gpu_us:.0f}, "
+            f"{peer.gpu_us / cake.gpu_us:.2f}x; "
             f"wall clock {cake.wall_us:.0f} against {peer.wall_us:.0f}"
         )
     print("random data:", agreement(x, centroids, kmeans_assign(x, centroids)))

@@ -20,7 +20,8 @@ def main() -> None:
                 {"cake": partial(matmul, a, right), "cuBLAS": partial(torch.matmul, a, right)}
             ).values()
             print(
-                f"{size} cubed, {form}, on {cake.card}: {cake.gpu_us:.1f} us ({2e-6 * size**3 / cake.gpu_us:.0f} TFLOP/s) "
+                f"{size} cubed, {form}, on {cake.card}: {cake.gpu_us:.1f} us "
+                f"({2e-6 * size**3 / cake.gpu_us:.0f} TFLOP/s) "
                 f"against cuBLAS's {peer.gpu_us:.1f}, {peer.gpu_us / cake.gpu_us:.3f}x; "
                 f"wall clock {cake.wall_us:.0f} against {peer.wall_us:.0f}; relative error {error:.1e}"
             )

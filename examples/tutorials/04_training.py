@@ -11,7 +11,10 @@ M, N = cake.dims("M N")
 
 
 def each_tile(like):
-    """Helpers are plain Python. This one declares a grid and a role, and gives the layout and place of a block's tile."""
+    """Helpers are plain Python.
+
+    This one declares a grid and a role, and gives the layout and place of a block's tile.
+    """
     row, col = cake.grid(cake.cdiv(like.shape[0], 4), cake.cdiv(like.shape[1], 128))
     return cake.role("team", warps=4), cake.blocked(4, 128, across=32, warps=4), (4 * row, 128 * col)
 

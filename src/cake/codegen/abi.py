@@ -21,7 +21,10 @@ class TensorMap:
 
 @dataclass(frozen=True)
 class Entry:
-    """One `extern "C"` kernel. It needs `kernel.shared_bytes` of dynamic shared memory; its cluster size is compiled in."""
+    """One `extern "C"` kernel.
+
+    It needs `kernel.shared_bytes` of dynamic shared memory; its cluster size is compiled in.
+    """
 
     name: str
     kernel: Kernel

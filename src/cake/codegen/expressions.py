@@ -23,7 +23,8 @@ _SPECIALS = {
 _SUFFIXES = {"i32": "", "u32": "u", "i64": "ll", "u64": "ull"}
 _HELPERS = {
     "floor_div": "template <class T> FN T floor_div(T a, T b) { T q = a / b; return q - (q * b != a && (a ^ b) < 0); }",
-    "floor_mod": "template <class T> FN T floor_mod(T a, T b) { T r = a % b; return r != 0 && (r ^ b) < 0 ? r + b : r; }",
+    "floor_mod": "template <class T> FN T floor_mod(T a, T b) "
+    "{ T r = a % b; return r != 0 && (r ^ b) < 0 ? r + b : r; }",
 }
 _TO_BITS = {"float": "__float_as_uint", "double": "__double_as_longlong"}
 _FROM_BITS = {"float": "__uint_as_float", "double": "__longlong_as_double"}
@@ -59,7 +60,8 @@ class Expressions:
         parameters = ", ".join(map(" ".join, zip(types, names, strict=True)))
         self.function(
             name,
-            f'{result} {name}({parameters}) {{ {result} x; asm("{text}" : "={constraint(result)}"(x) : {inputs}); return x; }}',
+            f"{result} {name}({parameters}) {{ {result} x; "
+            f'asm("{text}" : "={constraint(result)}"(x) : {inputs}); return x; }}',
         )
         return f"{name}({', '.join(args)})"
 

@@ -51,9 +51,8 @@ def _signature(entry: Entry, out: Writer) -> str:
             parameters.append(f"const {c_type(item.dtype)} {argument_name(item.name)}")
     cluster = f" __cluster_dims__({kernel.cluster}, 1, 1)" * (kernel.cluster > 1)
     return (
-        f'extern "C" __global__ void __launch_bounds__({kernel.threads}, {kernel.blocks_per_sm}){cluster} {entry.name}(\n    '
-        + ",\n    ".join(parameters)
-        + ") {"
+        f'extern "C" __global__ void __launch_bounds__({kernel.threads}, {kernel.blocks_per_sm}){cluster} '
+        f"{entry.name}(\n    " + ",\n    ".join(parameters) + ") {"
     )
 
 

@@ -100,7 +100,8 @@ class CopyAsync(Instruction):
 
                 def copy(i: str) -> str:
                     inside, address = source(i)
-                    left = f"{out.expr(tensor.shape[-1])} - ({total(f'at{len(tensor.shape) - 1}', lookup(pieces[:, 1], i))})"
+                    col = total(f"at{len(tensor.shape) - 1}", lookup(pieces[:, 1], i))
+                    left = f"{out.expr(tensor.shape[-1])} - ({col})"
                     size = (
                         "16"
                         if out.facts.divides(self.piece, tensor.shape[-1])

@@ -82,8 +82,7 @@ def global_addresses(
     def nth(i: str) -> tuple[str, str]:
         moves = {axis: lookup(table, i) for axis, table in steps.items()}
         inside = [
-            f"({'u64' if at.dtype is i64 else 'u32'})at{axis}{f' + {moves[axis]}' if moves.get(axis, '0') != '0' else ''}"
-            f" < (u32){out.expr(extent)}"
+            f"({'u64' if at.dtype is i64 else 'u32'}){total(f'at{axis}', moves.get(axis, 0))} < (u32){out.expr(extent)}"
             for axis, (at, extent) in enumerate(zip(window.start, tensor.shape, strict=True))
         ]
         if mask != TRUE:

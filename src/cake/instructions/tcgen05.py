@@ -110,7 +110,8 @@ class TensorRelease(Instruction):
 class TensorMma(Instruction):
     """Start `accumulator += a @ b`, or `= a @ b` where `accumulate` is false. One thread's products run in order.
 
-    In a pair, the first block starts it for both. Each has its own rows of A and of the result, and half of B's columns.
+    In a pair, the first block starts it for both. Each has its own rows of A and of the result, and half of B's
+    columns.
     """
 
     feature = "tcgen05"

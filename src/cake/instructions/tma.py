@@ -106,7 +106,10 @@ def _alignment_effects(view: View, window: Window) -> tuple[Effect, ...]:
 def _emit_boxes(
     out: Writer, view: View, window: Window, name: str, opcode: Callable[[str], str], more: list[tuple[str, str]]
 ) -> None:
-    """One call a box. `opcode` gets the text of the tensor operand; `more` are further (type, text) arguments from %0."""
+    """One call a box.
+
+    `opcode` gets the text of the tensor operand; `more` are further (type, text) arguments from %0.
+    """
     (rows, cols), rank = _box(view), len(window.start)
     box = tuple({window.axes[0]: rows, window.axes[1]: cols}.get(axis, 1) for axis in range(rank))
     tensor_map = out.tensor_map(window.tensor, box, view.buffer.swizzle)
@@ -125,9 +128,8 @@ def _emit_boxes(
             moved = {window.axes[0]: row, window.axes[1]: col}
             coordinates = [total(out.expr(at), moved.get(axis, 0)) for axis, at in enumerate(window.start)]
             address = out.corner(view, row, col)
-            out.line(
-                f"{name}({', '.join([*(text for _, text in more), address, '&' + tensor_map, *reversed(coordinates)])});"
-            )
+            arguments = [*(text for _, text in more), address, f"&{tensor_map}", *reversed(coordinates)]
+            out.line(f"{name}({', '.join(arguments)});")
 
 
 def _overlap(

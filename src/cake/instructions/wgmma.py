@@ -64,7 +64,8 @@ def descriptors(out: Writer, name: str, view: View, depth_along_cols: bool, stri
     )
     slab_bytes = 16 if depth_along_cols else buffer.rows * buffer.pitch
     out.line(
-        f"const u64 {name} = descriptor({out.corner(view)}, {slab_bytes}, {8 * buffer.pitch}, {_SWIZZLE_MODES[buffer.swizzle]});"
+        f"const u64 {name} = descriptor({out.corner(view)}, {slab_bytes}, {8 * buffer.pitch}, "
+        f"{_SWIZZLE_MODES[buffer.swizzle]});"
     )
     first = int(view.col.value) if isinstance(view.col, Const) else 0
     steps = range(0, view.cols if depth_along_cols else view.rows, depth)
@@ -154,7 +155,8 @@ class Wgmma(Instruction):
         )
         options = [-1 if self.negate else 1, 1, *(map(int, flips) if b.dtype.bits == 16 else ())]
         body = asm(
-            f"{{.reg .pred p; setp.ne.b32 p, %{after + 1}, 0; wgmma.mma_async.sync.aligned.{shape}.f32.{a.dtype}.{b.dtype} "
+            f"{{.reg .pred p; setp.ne.b32 p, %{after + 1}, 0; "
+            f"wgmma.mma_async.sync.aligned.{shape}.f32.{a.dtype}.{b.dtype} "
             f"{placeholders(0, count)}, {a_text}, %{after}, p, {', '.join(map(str, options))};}}",
             operands("+f", "d", count),
             [*a_inputs, '"l"(b)', '"r"(add)'],

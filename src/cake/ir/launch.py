@@ -64,7 +64,8 @@ def scalar_value(symbol: Symbol, given: Any) -> Any:
         given = given.item()
     if not isinstance(given, int | float if symbol.dtype.is_float else int):
         raise TypeError(
-            f"`{symbol}` must be a Python {'number' if symbol.dtype.is_float else 'integer'}, not {type(given).__name__}"
+            f"`{symbol}` must be a Python {'number' if symbol.dtype.is_float else 'integer'}, not "
+            f"{type(given).__name__}"
         )
     if symbol.dtype.is_float:
         return symbol.dtype.convert(float(given))[()]
@@ -74,7 +75,10 @@ def scalar_value(symbol: Symbol, given: Any) -> Any:
 
 
 def example_symbols(program: Program, shape: Mapping[str, int | float] | None = None, *, sm_count: int) -> Symbols:
-    """Symbols for contiguous tensors of the example's shape, with `shape` laid over it. Requirements are not checked."""
+    """Symbols for contiguous tensors of the example's shape, with `shape` laid over it.
+
+    Requirements are not checked.
+    """
     symbols: Symbols = {SMS.name: sm_count, **dict(program.example), **(shape or {})}
     for declared in program.arguments:
         needed = (

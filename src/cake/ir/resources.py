@@ -88,7 +88,8 @@ class Window(Node):
         )
 
     def __str__(self) -> str:
-        return f"{self.tensor}[{', '.join(f'{at}:' if axis in self.axes else str(at) for axis, at in enumerate(self.start))}]"
+        parts = (f"{at}:" if axis in self.axes else str(at) for axis, at in enumerate(self.start))
+        return f"{self.tensor}[{', '.join(parts)}]"
 
 
 @dataclass(frozen=True)
@@ -230,7 +231,8 @@ class View(Node):
         require(
             0 < self.rows <= self.buffer.rows and 0 < self.cols <= self.buffer.cols,
             SHAPE,
-            f"a {self.rows} x {self.cols} view does not fit in `{self.buffer}`, which is {self.buffer.rows} x {self.buffer.cols}",
+            f"a {self.rows} x {self.cols} view does not fit in `{self.buffer}`, which is "
+            f"{self.buffer.rows} x {self.buffer.cols}",
         )
 
     @property

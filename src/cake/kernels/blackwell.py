@@ -52,7 +52,8 @@ class Products:
         )
 
     def loads(self) -> Iterator[tuple[Any, Any, cake.View, cake.View, Any]]:
-        """In the loader, for each step: its first K, this block's first column, the views to fill, and their barrier."""
+        """In the loader, for each step: its first K, this block's first column, the views to fill, and their
+        barrier."""
         for start in self._steps:
             stage, parity = self._loading.take()
             self._empty[stage].wait(parity ^ 1)
@@ -80,7 +81,8 @@ class Products:
             cake.tcgen05_commit(self._summed[half], multicast=True)
 
     def results(self) -> Iterator[tuple[int, cake.Tile]]:
-        """In the finisher: the next product's columns, 64 at a time with the number of the first, a row in each thread."""
+        """In the finisher: the next product's columns, 64 at a time with the number of the first, a row in each
+        thread."""
         half, turn = self._reading.take()
         self._summed[half].wait(turn)
         for first in range(0, COLS, 64):

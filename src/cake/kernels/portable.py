@@ -81,7 +81,10 @@ class Stream:
 
 
 def multiply(acc: cake.Tile, a: cake.Tile | cake.View, b: cake.View) -> None:
-    """`acc += a @ b` by `mma.sync`, with the operands of `cake.wgmma`. Each warp reads all of `b`, a slice at a time."""
+    """`acc += a @ b` by `mma.sync`, with the operands of `cake.wgmma`.
+
+    Each warp reads all of `b`, a slice at a time.
+    """
     (rows, cols), depth = acc.shape, 32 // b.dtype.size
     for start in range(0, b.shape[0], depth):
         if isinstance(a, cake.Tile):

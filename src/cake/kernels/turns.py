@@ -8,7 +8,10 @@ import cake
 
 
 class Turns:
-    """Enter `taking_part` once around a copy's work, and `mine` around each batch of products. All take as many turns."""
+    """Enter `taking_part` once around a copy's work, and `mine` around each batch of products.
+
+    All take as many turns.
+    """
 
     def __init__(self, role: Any, wanted: bool = True) -> None:
         self._copies = role.copies

@@ -128,7 +128,10 @@ def sync_cluster() -> None:
 
 
 def fence(kind: Literal["proxy", "proxy_global", "barrier_init", "device"] = "proxy") -> None:
-    """Order this thread's accesses. `proxy` goes between ordinary shared accesses and TMA or wgmma, before the barrier."""
+    """Order this thread's accesses.
+
+    `proxy` goes between ordinary shared accesses and TMA or wgmma, before the barrier.
+    """
     require(
         kind in ("proxy", "proxy_global", "barrier_init", "device"),
         TYPE,

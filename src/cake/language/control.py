@@ -120,7 +120,8 @@ def otherwise() -> Iterator[None]:
 
 
 def leader(of: str = "role") -> AbstractContextManager[None]:
-    """`with cake.leader():` runs its body in the first thread of each copy of the role, or with `"warp"` of each warp."""
+    """`with cake.leader():` runs its body in the first thread of each copy of the role, or with `"warp"` of each
+    warp."""
     check(of in ("role", "warp"), DECLARATION, f"there is no leader of {of!r}", 'use "role" or "warp"')
     tracer.current_role("a leader")
     narrowest = "role" if tracer.kernel().regions[-1].leader == "role" else of
@@ -211,7 +212,10 @@ def target() -> Target:
 
 
 def cluster(size: int) -> Any:
-    """Group `size` consecutive blocks along x into a cluster, and give this block's rank in it. Call it before the grid."""
+    """Group `size` consecutive blocks along x into a cluster, and give this block's rank in it.
+
+    Call it before the grid.
+    """
     trace = tracer.kernel()
     check(
         trace.grid is None and not trace.barriers,

@@ -229,7 +229,8 @@ def pipeline(
 ) -> Pipeline:
     """Declare a ring of `stages` slots. Every copy of each role handles every slot, unless they take turns with `skip`.
 
-    With `multicast`, producers fill the slots of the whole cluster, so a slot is empty once all blocks have released it.
+    With `multicast`, producers fill the slots of the whole cluster, so a slot is empty once all blocks have released
+    it.
     """
     producers, consumers = ([side] if isinstance(side, control.Role) else side for side in (producer, consumer))
     return Pipeline(name, stages, producers, consumers, multicast, producers_take_turns, consumers_take_turns)

@@ -16,7 +16,8 @@ from cake.language.values import Tile, as_expr
 def wgmma(
     accumulator: Tile, a: Tile | View, b: View, *, accumulate: Any = True, negate: bool = False, commit: bool = True
 ) -> None:
-    """Start `accumulator += a @ b` in a warpgroup, for [M, K] and [K, N] operands; pass `.T` for the other storage order.
+    """Start `accumulator += a @ b` in a warpgroup, for [M, K] and [K, N] operands; pass `.T` for the other storage
+    order.
 
     Until `cake.wgmma_wait` retires it, the product owns its registers and reads its views. With `commit=False` it joins
     the next product's group.

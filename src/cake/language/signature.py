@@ -127,7 +127,8 @@ class Signature:
                 raise error(
                     DECLARATION,
                     f"the argument `{name}` is neither a tensor nor a scalar",
-                    'annotate it like `Tensor[bf16, "M", "K"]` or `cake.f32`, or put it after `*` as a compile-time parameter',
+                    'annotate it like `Tensor[bf16, "M", "K"]` or `cake.f32`, '
+                    "or put it after `*` as a compile-time parameter",
                 )
         return signature
 

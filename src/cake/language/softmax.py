@@ -24,7 +24,10 @@ class RunningSoftmax:
         self._sum = zeros(f32, layout.with_extent(1, "partial"))
 
     def update(self, scores: Tile) -> Tile:
-        """Turn scores into unnormalized weights, in place. Returns the factor by which each row's earlier ones shrink."""
+        """Turn scores into unnormalized weights, in place.
+
+        Returns the factor by which each row's earlier ones shrink.
+        """
         top = maximum(self._top, scores.fold("max", 1, chains=2).across_lanes("max") * self._factor)
         shift = where(top == -math.inf, 0.0, top)
         shrink = exp2(self._top - shift)

@@ -83,7 +83,8 @@ def _check_issuer() -> None:
 
 
 def tcgen05_mma(accumulator: View, a: View, b: View, *, accumulate: Any = True) -> None:
-    """Start `accumulator += a @ b` in tensor memory, for [128, K] and [K, N] views. `cake.tcgen05_commit` signals its end.
+    """Start `accumulator += a @ b` in tensor memory, for [128, K] and [K, N] views. `cake.tcgen05_commit` signals its
+    end.
 
     In a pair, the first block calls it, and each block holds its own A and its half of B's columns.
     """
@@ -98,7 +99,8 @@ def tcgen05_mma(accumulator: View, a: View, b: View, *, accumulate: Any = True) 
 
 
 def tcgen05_commit(barrier: Barrier, *, multicast: bool = False) -> None:
-    """Arrive on a barrier, with `multicast` in every block of the cluster, once this thread's products have finished."""
+    """Arrive on a barrier, with `multicast` in every block of the cluster, once this thread's products have
+    finished."""
     _check_issuer()
     size = tracer.kernel().cluster
     tracer.emit(tcgen05.TensorCommit, barrier.ref, as_expr((1 << size) - 1) if multicast and size > 1 else None)

@@ -305,8 +305,8 @@ def _result_layout(expr: ir.Expr, target: Layout | None = None) -> Layout | None
         raise error(
             LAYOUT,
             f"these layouts do not combine: {' and '.join(map(str, dict.fromkeys([*options[:1], *layouts])))}",
-            "finish the reduction with `.across_lanes(op)`, or spread each thread's own value with `.broadcast_to(layout)`"
-            * partial,
+            "finish the reduction with `.across_lanes(op)`, or spread each thread's own value with "
+            "`.broadcast_to(layout)`" * partial,
         )
     return None
 
@@ -348,7 +348,8 @@ def elementwise(op: str, *operands: Any) -> Any:
 
 
 def shuffle(value: Any, *, lane: Any = None, xor: Any = None, up: Any = None, down: Any = None) -> Any:
-    """A scalar or tile as another lane holds it: that `lane`, or this one `xor` a mask, or `up` or `down` by a distance."""
+    """A scalar or tile as another lane holds it: that `lane`, or this one `xor` a mask, or `up` or `down` by a
+    distance."""
     given = {mode: by for mode, by in {"index": lane, "xor": xor, "up": up, "down": down}.items() if by is not None}
     require(len(given) == 1, TYPE, "a shuffle takes exactly one of `lane`, `xor`, `up` and `down`", "name one of them")
     source, ((mode, by),) = as_value(value), given.items()

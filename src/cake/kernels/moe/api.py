@@ -14,7 +14,7 @@ def fused_moe(x: Any, w13: Any, w13_scale: Any, w2: Any, w2_scale: Any, topk_ids
     """Each token's weighted sum of `w2[e] @ (silu(gate) * up)` over its experts e, where `gate, up = w13[e] @ x`.
 
     `x` is [T, H] in bf16 or f16. `w13` is [E, 2F, H] and `w2` [E, H, F], in e4m3, with a float32 scale for each
-    128 x 128 block. `topk_ids` (int32) and `topk_weights` (float32) are [T, R]; an id outside 0 to E - 1 is passed over.
+    128 x 128 block. `topk_ids` (int32) and `topk_weights` (float32) are [T, R]; an id outside 0 to E - 1 is skipped.
     The input of each projection is quantized to e4m3, for each token in groups of 128. The experts' results are added
     in float32 in no fixed order.
     """

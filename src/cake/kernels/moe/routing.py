@@ -1,4 +1,5 @@
-"""Before and after the experts: sorting routes into groups, quantizing tokens, and clearing and rounding the float32 sums."""
+"""Before and after the experts: sorting routes into groups, quantizing tokens, and clearing and rounding the float32
+sums."""
 
 import cake
 from cake import Out, Tensor, bf16, e4m3, f16, f32, i32
@@ -25,7 +26,8 @@ def route(
     *,
     experts: int = 257,
 ) -> None:
-    """Block 0 puts each expert's routes into groups of up to S, and the others each quantize a token and clear its sums.
+    """Block 0 puts each expert's routes into groups of up to S, and the others each quantize a token and clear its
+    sums.
 
     `groups` holds each group's expert and size, and `members` its routes as `token * R + choice`.
     """

@@ -1,4 +1,7 @@
-"""The experts by `mma.sync`, for every target with fp8. Weights go from global memory straight into the tensor cores."""
+"""The experts by `mma.sync`, for every target with fp8.
+
+Weights go from global memory straight into the tensor cores.
+"""
 
 from typing import Any
 

@@ -33,7 +33,8 @@ def worst_token(inputs: Any, expected: Any, found: Any) -> float:
 
 FUSED_MOE = cake.Workload(
     name="fused-moe",
-    description="Each token's weighted sum of `w2[e] @ (silu(gate) * up)` over its experts, where `gate, up = w13[e] @ x`. "
+    description="Each token's weighted sum of `w2[e] @ (silu(gate) * up)` over its experts, "
+    "where `gate, up = w13[e] @ x`. "
     "Weights have a scale for each 128 x 128 block; each projection's input is quantized to e4m3 in groups of 128.",
     arguments={
         "x": Tensor[bf16, T, H],
