@@ -1,4 +1,4 @@
-"""A rough time for a route on Gaussian data and an H100, to choose a route where no table has been measured.
+"""A rough time for a route on Gaussian data and an H100, to choose a route where the table has none.
 
 The second pass's work depends on the data, which `cake estimate` cannot follow. No rate here is fitted.
 """

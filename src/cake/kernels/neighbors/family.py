@@ -1,8 +1,8 @@
-"""The routes of the search. `cake generalize knn` writes their table; where there is none, an estimate chooses."""
+"""The routes of the search. `cake generalize knn` writes their table."""
 
 from pathlib import Path
 
-from cake.kernels.dispatch import Family, Route, Shape, Table, contains
+from cake.kernels.dispatch import Family, Route, Shape, Table
 from cake.kernels.neighbors.estimate import rough_us
 from cake.kernels.neighbors.search import search
 
@@ -21,33 +21,38 @@ ROUTES = [
     route(1, 1, 64, 1, 4, 16, 16),
     route(1, 1, 64, 1, 8, 4, 1),
     # Few queries: the database is split among all blocks, so lists are many and short.
+    route(1, 1, 128, 1, 4, 16, 16),
     route(1, 1, 128, 4, 4, 16, 16),
-    route(2, 1, 128, 2, 4, 16, 16),
     route(2, 1, 128, 4, 4, 16, 4),
-    route(2, 1, 128, 4, 4, 16, 8),
+    route(2, 1, 128, 4, 4, 16, 16),
     route(2, 1, 128, 16, 4, 32, 16),
-    # Many queries: a warp finishes each. The longer the database, the larger the groups.
+    # Many queries: few warps finish each. The longer the database, the larger the groups.
+    route(2, 1, 128, 1, 8, 4, 1),
+    route(2, 1, 128, 2, 4, 16, 1),
     route(2, 1, 128, 2, 8, 4, 1),
     route(2, 2, 128, 1, 4, 16, 1),
-    route(2, 2, 128, 1, 8, 4, 4),
     route(2, 2, 128, 2, 4, 16, 1),
-    route(2, 2, 128, 4, 4, 16, 4),
-    route(2, 2, 128, 4, 4, 32, 1),
+    route(2, 2, 128, 8, 4, 32, 4),
+    route(2, 2, 128, 8, 8, 4, 1),
     route(2, 2, 128, 16, 8, 4, 1),
 ]
 
 
 def admits(route: Route, shape: Shape) -> bool:
-    """The second pass finds its cutoff among `kept` keys of each thread, which should be twice k."""
-    return shape["K"] <= 16 * min(route.parameters["warps"], 8) * route.parameters["kept"]
+    group, kept, warps, strips = (route.parameters[name] for name in ("group", "kept", "warps", "strips"))
+    # The second pass finds its cutoff among `kept` keys of each thread, which should be twice k.
+    has_keys = shape["K"] <= 16 * min(warps, 8) * kept
+    # Large groups of long rows cost the second pass more than they save the first.
+    return has_keys and (group <= 4 or group * shape["D"] <= 4096) and (strips == 1 or shape["Q"] > 128)
 
 
 class EstimatedFamily(Family):
-    """A table holds for the 16-bit data that it was measured on, inside its domain."""
+    """Where the table has no route that admits a shape, or was measured on narrower data, an estimate chooses."""
 
     def route(self, shape: Shape, table: Table | None = None) -> Route:
-        if table or (self.table.rules and contains(self.table.domain, shape) and not shape.get("wide")):
-            return super().route(shape, table)
+        route = super().route(shape, table)
+        if table or not (route == self.fallback or shape.get("wide")):
+            return route
         return min((each for each in self.routes if self.admits(each, shape)), key=lambda each: rough_us(each, shape))
 
 

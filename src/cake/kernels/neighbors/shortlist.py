@@ -243,7 +243,8 @@ def shortlist(
                             ring.release(streamed)
                     if strip == 0:
                         ready = term_ring.wait()
-                        row_terms = terms[ready].load(layout.per_col)
+                    row_terms = terms[ready].load(layout.per_col)
+                    if strip == strips - 1:
                         term_ring.release(ready)
                     if resident:
                         _finish_products()
