@@ -1,6 +1,6 @@
 """k-means beside FlashLib and flash-kmeans: assign on the paper's 124 shapes and on unseen ones, and a Lloyd iteration.
 
-    python benchmarks/kmeans.py [shapes] [unseen] [iteration] [--json FILE]
+    python benchmarks/kmeans.py [shapes] [unseen] [iteration] [--peer NAME] [--json FILE]
 
 Needs an H100 and `pip install -e '.[torch,bench]'`. The shapes are those of the CAKE authors' pull requests 15, 16 and
 18 to FlashLib. The peers' times include the centroids' norms, and flash-kmeans is given those of the points.
@@ -29,6 +29,7 @@ from cake.runtime.timing import host_time, measure
 from cake.shapes import read_shapes
 
 LISTED = [row.shape for row in read_shapes(Path(__file__).parent / "shapes/kmeans.csv", ASSIGN.dimensions)]
+PEERS = ["FlashLib", "flash-kmeans"]
 LARGE = {"B": 32, "N": 65536, "K": 1024, "D": 128}
 
 
@@ -46,11 +47,12 @@ def inputs(shape: Shape, distribution: str = "normal") -> tuple[torch.Tensor, to
 def contenders(shape: Shape) -> dict[str, Callable[[], Any]]:
     x, centroids = inputs(shape)
     squares = x.float().square().sum(-1)
-    return {
+    calls = {
         "cake": lambda: kmeans_assign(x, centroids),
         "FlashLib": lambda: flashlib_assign(x, centroids),
         "flash-kmeans": lambda: flash_kmeans_assign(x, centroids, squares),
     }
+    return {who: calls[who] for who in ("cake", *PEERS)}
 
 
 def warm(shape: Shape) -> None:
@@ -71,7 +73,7 @@ def compare(name: str, shapes: Sequence[Shape]) -> Iterator[dict[str, Any]]:
     calls = {(at, who): call for at, shape in enumerate(shapes) for who, call in contenders(shape).items()}
     timings, rows = measure(calls, warmup=1), []
     for at, shape in enumerate(shapes):
-        ours, *peers = (timings[at, who] for who in ("cake", "FlashLib", "flash-kmeans"))
+        ours, *peers = (timings[at, who] for who in ("cake", *PEERS))
         times = {
             "us": ours.gpu_us,
             "peer_us": min(peer.gpu_us for peer in peers),
@@ -121,7 +123,9 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", default=["shapes", "unseen", "iteration"])
     parser.add_argument("--unseen", type=int, default=40, help="how many unseen shapes")
     parser.add_argument("--json", type=Path, help="where to write every row")
+    parser.add_argument("--peer", choices=PEERS, help="only this one, which halves Triton's compiling")
     options = parser.parse_args()
+    PEERS[:] = [options.peer] if options.peer else PEERS
     lists = {"shapes": ("listed", LISTED), "unseen": ("unseen", unseen_shapes(options.unseen))}
     chosen = [lists[part] for part in options.parts if part in lists]
     # Forking is safe, and saves each process its imports, because nothing has touched the GPU yet.

@@ -6,6 +6,7 @@ from sklearn.datasets import load_digits
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from cake.kernels import kmeans
+from cake.kernels.clustering.lloyd import inertia_of
 from cake.kernels.clustering.update import update
 from cake.simulate.run import simulate
 from cake.sklearn import KMeans
@@ -36,6 +37,22 @@ def test_it_takes_the_same_steps_as_scikit_learn(options):
     np.testing.assert_array_equal(found.labels, expected.labels_)
     np.testing.assert_allclose(found.centroids, expected.cluster_centers_, rtol=1e-10)
     assert (found.inertia, found.n_iter) == (pytest.approx(expected.inertia_, rel=1e-10), expected.n_iter_)
+
+
+def test_empty_clusters_take_the_farthest_points_in_turn():
+    x = np.zeros((1100, 32), np.float32)
+    x[[5, 517, 1029, 40, 41], 31] = 9, 8, 7, 6, 100  # The first three fall to one thread.
+    weights, centroids = (np.arange(1100) != 41).astype(np.float32), np.zeros((1, 5, 32), np.float32)
+    update(x[None], np.zeros((1, 1100), np.int32), weights[None], None, centroids, np.empty((1, 5)), few_clusters=True)
+    assert centroids[0, :, 31].tolist() == [0, 9, 8, 7, 6]
+
+
+@pytest.mark.parametrize("metric", ["l2", "cosine"])
+def test_the_inertia_of_long_rows(metric):
+    x = np.random.default_rng(0).standard_normal((1, 45, 131))
+    centre, lengths = x[:, :1], np.linalg.norm(x, axis=-1)
+    expected = (x - centre) ** 2 if metric == "l2" else 1 - (x * centre).sum(-1) / lengths / lengths[0, 0]
+    assert inertia_of(x, centre, np.zeros((1, 45), np.int32), None, metric)[0] == pytest.approx(expected.sum())
 
 
 def test_one_dimension():

@@ -24,16 +24,18 @@ def widened(value: Any, dtype: DType) -> Any:
 
 
 def distances(
-    x: Tensor, others: Tensor, batch: Any, rows: Sequence[Any], first: Any, count: int, metric: str
+    x: Tensor, others: Tensor, batch: Any, rows: Sequence[Any], first: Any, count: int, metric: str, lanes: int = 1
 ) -> list[Tile]:
     """For each of this thread's `rows` of `x`, its distances to `count` rows of `others` from `first`.
 
     A distance is a squared length, one minus a cosine, or minus a dot product. The last two cancel, and are float64.
+    Each group of `lanes` neighbouring lanes asks for the same rows, and shares out their columns.
     """
     layout, dtype = cake.private(SPAN, count), real_type(x.dtype) if metric == "l2" else f64
     sums, own_squares = ([cake.zeros(dtype, layout.per_row) for _ in rows] for _ in range(2))
     squares = cake.zeros(dtype, layout.per_row)
-    for start in cake.range(0, x.shape[2], SPAN):
+    for col in cake.range(0, x.shape[2], lanes * SPAN, unroll=2 if lanes > 1 else 1):
+        start = col + cake.lane() % lanes * SPAN
         theirs = widened(others.load(layout, at=(batch, first, start)), dtype)
         if metric == "cosine":
             squares += (theirs * theirs).sum(axis=1)
@@ -42,6 +44,9 @@ def distances(
             total += ((mine - theirs) * (mine - theirs) if metric == "l2" else -mine * theirs).sum(axis=1)
             if metric == "cosine":
                 own_square += (mine * mine).sum(axis=1)
+    for bit in (1, 2, 4, 8, 16)[: lanes.bit_length() - 1]:
+        for part in (*sums, *own_squares, squares) if metric == "cosine" else sums:
+            part += cake.shuffle(part, xor=bit)
     if metric != "cosine":
         return sums
     lengths = [cake.sqrt(own_square) * cake.sqrt(squares) for own_square in own_squares]
@@ -129,15 +134,16 @@ def own_distances(
     metric: str = "l2",
 ) -> None:
     """Each point's distance to its own centroid, in the batches where `wanted` is not zero."""
-    batches, n, _ = x.shape
-    team = cake.role("measure", warps=8)
+    batches, n, d = x.shape
+    team, lanes = cake.role("measure", warps=8), 8 if d >= 128 else 4 if d >= 32 else 1
     block = cake.grid(batches * cake.cdiv(n, 1024))
     with team:
         batch, first = block // cake.cdiv(n, 1024), block % cake.cdiv(n, 1024) * 1024
         with cake.when(True if wanted is None else wanted[batch] != 0, rare=wanted is not None):
-            for row in cake.range(first + cake.thread(), cake.minimum(first + 1024, n), team.threads):
-                (distance,) = distances(x, centroids, batch, [row], labels[batch, row], 1, metric)
-                out[batch, row] = distance.regs[0].to(out.dtype)
+            for top in cake.range(first, cake.minimum(first + 1024, n), team.threads // lanes):
+                row = top + cake.thread() // lanes
+                (distance,) = distances(x, centroids, batch, [row], labels[batch, row], 1, metric, lanes)
+                out.store(distance.regs[0].to(out.dtype), at=(batch, row), mask=cake.lane() % lanes == 0)
 
 
 @cake.schedule(target=EVERY_TARGET, name="kmeans-transform", example=EXAMPLE)

@@ -202,31 +202,46 @@ def relocate_empty(
     batch = cake.grid(batches)
     with team:
         follow_previous_launch()
-        for cluster in cake.range(cake.where(has_empty[batch] != 0, starts.shape[1] - 1, 0)):
-            with cake.when(starts[batch, cluster] == starts[batch, cluster + 1]):
-                farthest, candidate = cake.var(0, distances.dtype), cake.var(n)
-                for first in cake.range(0, n, 16 * team.threads):
-                    layout = cake.blocked(1, 16 * team.threads)
-                    found = distances.load(layout, at=(batch, first))
-                    if weights is not None:
-                        found = cake.where(weights.load(layout, at=(batch, first)) > 0, found, 0)
-                    for distance, at in zip(found.regs, cake.col_index(layout).regs, strict=True):
-                        candidate.set(cake.where(distance > farthest, first + at, candidate))
-                        farthest.set(cake.maximum(distance, farthest))
-                least, index = least_in_warp(-farthest.to(f64), candidate)
-                with cake.leader("warp"):
-                    nearness[cake.warp()], points[cake.warp()] = least, index
-                team.sync()
-                _, point = least_in_warp(nearness[cake.lane() % team.warps], points[cake.lane() % team.warps])
-                with cake.when(point < n):
-                    donor, weight = labels[batch, point], weight_of(weights, batch, point)
-                    for col in cake.range(cake.thread(), d, team.threads):
-                        sums[batch, cluster, col] = moved = widened(x[batch, point, col], f64) * weight
-                        sums[batch, donor, col] -= moved
-                    with cake.leader():
-                        masses[batch, cluster], distances[batch, point] = weight, 0
-                        masses[batch, donor] -= weight
-                team.sync()
+
+        def farthest_of(first: Any, step: int) -> tuple[Any, Any]:
+            """Minus the greatest distance among these points, and its point; N if all lie on their centroids."""
+            least, chosen = cake.var(0, f64), cake.var(n)
+            for point in cake.range(first, n, step, unroll=8):
+                negated = -distances[batch, point].to(f64)
+                farther = (negated < least) & (weight_of(weights, batch, point) > 0)
+                chosen.set(cake.where(farther, point, chosen))
+                least.set(cake.where(farther, negated, least))
+            return least, chosen
+
+        def move(point: Any, cluster: Any) -> None:
+            donor, weight = labels[batch, point], weight_of(weights, batch, point)
+            for col in cake.range(cake.thread(), d, team.threads):
+                sums[batch, cluster, col] = moved = widened(x[batch, point, col], f64) * weight
+                sums[batch, donor, col] -= moved
+            with cake.leader():
+                masses[batch, cluster] = weight
+                masses[batch, donor] -= weight
+
+        with cake.when(has_empty[batch] != 0, rare=True):
+            own_least, own_point = farthest_of(cake.thread(), team.threads)
+            for cluster in cake.range(starts.shape[1] - 1):
+                with cake.when(starts[batch, cluster] == starts[batch, cluster + 1]):
+                    least, index = least_in_warp(own_least, own_point)
+                    with cake.leader("warp"):
+                        nearness[cake.warp()], points[cake.warp()] = least, index
+                    team.sync()
+                    _, point = least_in_warp(nearness[cake.lane() % team.warps], points[cake.lane() % team.warps])
+                    taken = (point < n) & (point == own_point)
+                    with cake.when(point < n):
+                        move(point, cluster)
+                    with cake.when(cake.ballot(taken) != 0):  # Only the thread that had it needs another, with help.
+                        distances.store(0, at=(batch, point), mask=taken)
+                        cake.sync_warp()
+                        first = point % team.threads + cake.lane() * team.threads
+                        least, index = least_in_warp(*farthest_of(first, 32 * team.threads))
+                        own_least.set(cake.where(taken, least, own_least))
+                        own_point.set(cake.where(taken, index, own_point))
+                    team.sync()
 
 
 @cake.schedule(target=EVERY_TARGET, name="kmeans-average", static=[D], dependent=True)
