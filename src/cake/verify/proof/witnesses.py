@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from cake.ir.dtypes import boolean
-from cake.ir.expr import SMS, Apply, Cast, Const, Expr, Symbol, Value, is_launch_constant
-from cake.ir.launch import check_requirements, example_symbols, grid_of
+from cake.ir.expr import SMS, Apply, Cast, Const, Expr, Symbol, Value, host_value, is_launch_constant
+from cake.ir.launch import GRID_LIMITS, example_symbols, grid_of, launch_requirements
+from cake.ir.node import find
 from cake.ir.program import For, Instruction, statements
 from cake.verify.limits import MAX_SEARCH_STEPS, MAX_WITNESS_STEPS
 from cake.verify.proof.endings import check_ending
@@ -63,6 +63,10 @@ class Witnesses:
                 if isinstance(first, Instruction) and name in sliced.needed and (formula := sliced.formula(first))
             }
             self._note(roots, formulas)
+        self._requirements = [each.condition for each in launch_requirements(prepared.program)]
+        self._required = [
+            each.name for each in dict.fromkeys(find(self._requirements, Symbol)) if each.name in self._example
+        ]
         self._steering = list(self._units)
         self._note([(size, 1) for size in prepared.kernel.grid], {})
         self._units.pop(SMS.name, None)
@@ -113,10 +117,10 @@ class Witnesses:
                     each: self._units[each] * (trips if each == name else base) - ragged * (self._units[each] // 2)
                     for each in names
                 }
-                if (fitted := self._fitted(shape, name)) is not None and fitted not in seen:
+                if (fitted := self._fitted(shape)) is not None and fitted not in seen:
                     seen.append(fitted)
                     yield fitted
-        if not seen and (fitted := self._fitted({name: self._example[name] for name in names}, None)) is not None:
+        if not seen and (fitted := self._fitted({name: self._example[name] for name in names})) is not None:
             yield fitted
 
     def _symbols(self, shape: Shape) -> dict[str, int]:
@@ -126,28 +130,26 @@ class Witnesses:
         )
 
     def _launches(self, shape: Shape) -> bool:
-        try:
-            check_requirements(self.prepared.program, symbols := self._symbols(shape))
-        except ValueError:
-            return False
-        return math.prod(grid_of(self.prepared.kernel, symbols)) > 0
+        symbols = self._symbols(shape)
+        grid = grid_of(self.prepared.kernel, symbols)
+        fits = (
+            all(0 < size <= limit for size, limit in zip(grid, GRID_LIMITS, strict=True))
+            and grid[0] % self.prepared.kernel.cluster == 0
+        )
+        return fits and all(host_value(condition, symbols) for condition in self._requirements)
 
-    def _fitted(self, shape: Shape, varied: str | None) -> Shape | None:
+    def _fitted(self, wanted: Shape) -> Shape | None:
         """The shape, or a near one that meets the requirements. One cluster does all of a persistent kernel's work."""
-        shape = {**shape, **({SMS.name: self.prepared.kernel.cluster} if SMS.name in self._steering else {})}
-        options = [
-            shape,
-            *(
-                {
-                    name: size * (1 if name == SMS.name or self._units[name] >= scale else scale)
-                    for name, size in shape.items()
-                }
-                for scale in (8, 16, 64, 128)
-            ),
-        ]
-        options += [{**shape, name: self._example[name]} for name in shape if name in self._example and name != varied]
-        options += [{name: size if name in (varied, SMS.name) else self._example[name] for name, size in shape.items()}]
-        return next(filter(self._launches, options), None)
+        device = {SMS.name: self.prepared.kernel.cluster} if SMS.name in self._steering else {}
+        if self._launches(wanted | device):
+            return wanted | device
+        # From the example, which is valid, move one dimension at a time: first those that only requirements mention.
+        wanted = {name: 1 for name in self._required if name not in wanted} | wanted
+        shape = {name: self._example[name] for name in wanted} | device
+        for name in [*wanted] * 2:
+            sizes = (-(-wanted[name] // unit) * unit for unit in (1, 2, 4, 8, 16, 32, 64, 128, 256))
+            shape[name] = next((size for size in sizes if self._launches(shape | {name: size})), shape[name])
+        return shape if self._launches(shape) else None
 
     def run(self, shape: Shape, budget: int = MAX_WITNESS_STEPS) -> Outcome:
         """The first and the last cluster of a launch."""
