@@ -57,6 +57,11 @@ def documents(run: Run) -> dict[str, str]:
     return found
 
 
+def language_page() -> str:
+    """`docs/reference.md`: what an agent is given for Hopper, with nothing learned."""
+    return render("language.md", target=target_named("sm_90a"), importable=IMPORTABLE, **_language({}))
+
+
 def _contract(workload: Workload) -> str:
     shown: dict[str, dict[str, list[Any]]] = {
         "reference": {"Reference": [workload.reference], "Error": [workload.error]}
@@ -88,7 +93,8 @@ def _language(learned: dict[str, Any]) -> dict[str, Any]:
     public = {name: getattr(_public, name) for name in _public.__all__ if name not in _NOT_LANGUAGE} | learned
     classes = [*(item for item in public.values() if inspect.isclass(item)), *_RETURNED]
     instructions = [cls for cls in Node.registry.values() if issubclass(cls, Instruction) and cls is not Instruction]
-    instructions = [cls for cls in instructions if not cls.__module__.endswith("debug")]
+    instructions = [cls for cls in instructions if cls.__module__.startswith("cake.instructions.")]
+    instructions = sorted((cls for cls in instructions if not cls.__module__.endswith(("debug", "clock"))), key=str)
     return {
         "example": (TEXTS / "example.py.txt").read_text().strip(),
         "dtypes": [name for name, item in public.items() if isinstance(item, DType)],
@@ -102,7 +108,7 @@ def _language(learned: dict[str, Any]) -> dict[str, Any]:
 
 def _class(cls: type) -> str:
     public = cls.__name__ in _public.__all__
-    made_by_user = public and "__init__" in vars(cls) and cls.__name__ in ("RunningArgmax", "OneOf")
+    made_by_user = public and "__init__" in vars(cls) and cls.__name__ in ("RunningArgmax", "RunningSoftmax", "OneOf")
     lines = [f"### {'cake.' * public}{cls.__name__}{_signature(cls) if made_by_user else ''}", "", _doc(cls), ""]
     for name, member in inspect.getmembers_static(cls):
         inherited = any(name in dir(base) and base.__name__ in _public.__all__ for base in cls.__mro__[1:])
