@@ -9,7 +9,7 @@ from cake import Draw
 from cake.kernels.kda.reference import recurrence, relative_l2
 from cake.kernels.kda.schedules import SIZE, prefill_batch
 
-FUSED = {
+FUSED: dict[str, Any] = {
     "use_qk_l2norm_in_kernel": True,
     "use_gate_in_kernel": True,
     "use_beta_sigmoid_in_kernel": True,
