@@ -167,6 +167,7 @@ def schedule(
 
     `static` names the dimensions that are Python integers while tracing, and `example` is the shape that the tools use
     unless given another. With `dependent`, the kernel may start before the previous one on its stream has finished.
+    `blocks_per_sm` blocks must fit on a multiprocessor together, which caps their registers and shared memory.
     """
     return functools.partial(
         Schedule,

@@ -21,6 +21,8 @@ Extent = Literal["whole", "partial", "reduced"]
 
 @dataclass(frozen=True)
 class Layout(Node):
+    """Which thread and register hold each element. Make one with `fragment`, `blocked` or `private`."""
+
     kind: Literal["fragment", "blocked", "private"]
     rows: int
     cols: int
@@ -62,10 +64,12 @@ class Layout(Node):
 
     @property
     def threads(self) -> int:
+        """The threads that share one tile. A larger role holds several tiles, one after another."""
         return 1 if self.kind == "private" else 32 * self.warps
 
     @cached_property
     def slots(self) -> int:
+        """The elements that each thread holds."""
         return len(self.slot_offsets)
 
     @cached_property
@@ -126,6 +130,7 @@ class Layout(Node):
         return replace(self, extents=(rows, extent) if axis ^ self.transposed else (extent, cols))
 
     def resized(self, axis: int, size: int) -> Layout:
+        """The same pattern with another number of rows (axis 0) or columns (axis 1)."""
         return replace(self, cols=size) if axis ^ self.transposed else replace(self, rows=size)
 
     def thread_bits(self, axis: int) -> list[int]:

@@ -241,7 +241,7 @@ def grid(*sizes: Any) -> Any:
 
 
 def persistent(count: Any) -> Range:
-    """Declare a grid that just fills the device, and give this cluster's share of `count` work items as a loop."""
+    """Declare `blocks_per_sm` blocks for each multiprocessor, and loop over this cluster's share of `count` items."""
     trace = tracer.kernel()
     size = Const(trace.cluster)
     resident = apply("max", apply("floordiv", apply("mul", SMS, Const(trace.blocks_per_sm)), size), ONE)

@@ -142,7 +142,8 @@ class View:
         """Start a copy from the tensor, with zeros for what lies outside it. Its bytes are counted on `done`.
 
         `multicast=True` sends it to every block of the cluster, each of which must send a like piece; a mask chooses
-        blocks. With `each_thread`, every active thread starts a copy of its own.
+        blocks. With `each_thread`, every active thread starts a copy of its own. `evict` is `normal`, `first` (for data
+        that is read once) or `last`. The view is sent as boxes of at most 256 elements a side, one instruction each.
         """
         _check_issuer(each_thread)
         size = tracer.kernel().cluster

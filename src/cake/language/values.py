@@ -103,6 +103,7 @@ class Mutable(Traced):
     expr: ir.Value
 
     def set(self, value: Any) -> None:
+        """Overwrite in place, in the active threads. A scalar or a reduced tile broadcasts."""
         self._assign(as_expr(value, self.dtype))
 
     def _assign(self, expr: ir.Expr) -> Self:
@@ -159,6 +160,7 @@ class Tile(Mutable):
 
     @property
     def regs(self) -> Registers:
+        """This thread's elements, by static index: read and assign `tile.regs[i]`, or iterate."""
         return Registers(self)
 
     @property
@@ -167,6 +169,7 @@ class Tile(Mutable):
         return self.relabel(self.layout.T)
 
     def copy(self) -> Tile:
+        """New registers, which later updates of this tile leave alone."""
         return wrap(self.expr)
 
     def relabel(self, layout: Layout, slots: Sequence[int] | None = None) -> Tile:
@@ -225,12 +228,15 @@ class Tile(Mutable):
         return tile.relabel(finished(self.layout))
 
     def sum(self, axis: int) -> Tile:
+        """The sums along an axis that lies within a warp, in every lane. Combine warps through shared memory."""
         return self.fold("add", axis).across_lanes("add")
 
     def max(self, axis: int) -> Tile:
+        """Like `sum`. A NaN loses to a number."""
         return self.fold("max", axis).across_lanes("max")
 
     def min(self, axis: int) -> Tile:
+        """Like `sum`. A NaN loses to a number."""
         return self.fold("min", axis).across_lanes("min")
 
 
@@ -257,7 +263,7 @@ def finished(layout: Layout) -> Layout:
 def as_expr(value: Any, dtype: DType | None = None) -> ir.Expr:
     """The IR of a traced or literal value. A variable is read now. A literal takes `dtype`, and i32 widens to i64."""
     if isinstance(value, Traced):
-        expr = let(value.expr) if isinstance(value, Variable) else value.expr
+        expr = let(value.expr, hint=_stem(value.expr)) if isinstance(value, Variable) else value.expr
         expr = ir.cast(expr, i64) if (expr.dtype, dtype) == (i32, i64) else expr
         require(dtype in (None, expr.dtype), TYPE, f"{dtype} is needed here, not {expr.dtype}")
         return expr
@@ -269,6 +275,11 @@ def as_expr(value: Any, dtype: DType | None = None) -> ir.Expr:
         "read tensors and buffers with `.load(...)` or `[...]`",
     )
     return ir.constant(value, dtype or (boolean if isinstance(value, bool) else i32 if isinstance(value, int) else f32))
+
+
+def _stem(value: ir.Value) -> str:
+    """The user's name for a variable, so that messages about what was read from it use that name."""
+    return value.name.rpartition("_")[0]
 
 
 def as_value(value: Any, dtype: DType | None = None) -> ir.Value:
