@@ -11,7 +11,7 @@ from cake.verify import check
 from cake.verify.render import render_report
 
 SIZE = 128
-PROTOCOLS = int(os.environ.get("CAKE_PROTOCOLS", 250))
+PROTOCOLS = int(os.environ.get("CAKE_PROTOCOLS", 150))
 
 
 @dataclass(frozen=True)

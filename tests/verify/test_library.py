@@ -1,5 +1,9 @@
 import pytest
 
+from cake.instructions.sync import Fence
+from cake.ir.effects import Waits
+from cake.ir.node import rewrite
+from cake.ir.program import instructions
 from cake.kernels import catalog
 from cake.verify import check
 from cake.verify.render import render_report
@@ -18,3 +22,17 @@ def test_every_schedule_is_proved_on_each_of_its_targets(name):
         report = check(program)
         assert report.verdict == "proved", f"{target}: {render_report(report)}"
         proved.append(program.kernels)
+
+
+@pytest.mark.parametrize("name", ["matmul", "matmul-tcgen05"])
+def test_no_barrier_wait_of_a_product_can_be_left_out(name):
+    program = catalog.schedule_named(name).trace()
+    waits = [
+        each
+        for each in instructions(program.kernels[0].body)
+        if any(isinstance(effect, Waits) for effect in each.effects)
+    ]
+    assert len(waits) >= 2
+    for wait in waits:
+        without = rewrite(program, lambda node, wait=wait: Fence("barrier_init") if node is wait else node)
+        assert check(without).verdict == "error", wait.where

@@ -364,6 +364,14 @@ class Control:
         """Split on the residues that earlier attempts turned out to need, while the count is still known."""
         loop, context = step.subject, state.known.context
         tick, trips = registers[loop.tick], loop.trips(registers)
+        if (
+            not self.inductive
+            and loop.holds & (SIGNALS | QUEUES)
+            and not self.uncertain
+            and type(trips) is Form
+            and not trips.varies
+        ):
+            self._sample(state, trips)
         if type(tick) is Form:
             period = math.lcm(*(context.period(atom) for atom, _ in forms.terms_of(trips)))
             with suppress(Undetermined):
@@ -372,6 +380,13 @@ class Control:
             for number in (tick, trips):
                 for at in range(self.precision.window) if isinstance(number, Form) else ():
                     context.note_question(number - at - 1)
+
+    def _sample(self, state: State, trips: Form) -> None:
+        """In a witness, try a few of the trip counts that data can give. Forks."""
+        low, high = state.known.range(trips)
+        if high - low > 2:
+            counts = dict.fromkeys(int(min(max(count, low), high)) for count in (1, self.precision.window, 0, 2))
+            raise Fork(lambda known: [known.assuming(forms.zero(trips - count)) for count in counts])
 
     def _park(self, state: State, walker: Walker, registers: Registers, step: Step) -> int | None:
         loop: Loop = step.subject

@@ -176,7 +176,7 @@ class Induction:
             atom
             for atom in state.known.atoms - live
             if _is_loop_count(atom)
-            and live.issuperset(filter(_is_transient, atom.inner - {atom}))
+            and all(each in live for each in atom.inner - {atom} if _is_transient(each))
             and self._awaited(state, atom)
         )
         key = (state.known, frozenset(live & state.known.atoms), frozenset(pinned), self.context.lessons)
@@ -315,8 +315,8 @@ class Induction:
             if counter not in named and rest.constant:
                 self._replace(state, counter, counter.form - rest.constant)
                 value -= rest.constant
-                for key in [key for key in named if type(key) is Form]:
-                    del named[key]
+                for stale in [each for each in named if type(each) is Form]:
+                    del named[stale]
             named[counter] = value
             return value
         # Equal values get one name. Equal integers may be chance, unless their variables are namesakes.

@@ -187,7 +187,7 @@ class Known:
         known: Known | None = self
         for number in constraints(condition):
             known = known and known.at_least_zero(number)
-        return known
+        return known and known.supposing(condition)
 
     def supposing(self, condition: Number) -> Known:
         """The same for a moment, without asking whether it can be."""

@@ -26,7 +26,7 @@ class Precision:
     unroll: int = 16
     """Loops of at most this many trips are run trip by trip."""
     window: int = 0
-    """Trip counts up to this are told apart."""
+    """Trip counts up to this are told apart. In a witness, it is the longest that data gives."""
     thorough: bool = False
     """Reason about products and quotients, and split on every uniform branch."""
 

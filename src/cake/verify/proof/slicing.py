@@ -203,9 +203,9 @@ class Slice:
                     self.steering.update([leaf.name] * steers)
                     for source in self.definitions[leaf.name]:
                         statements.append((source, STEERS if getattr(source, "updates", None) else 0, steers))
-                        expressions += [(each, steers) for each in self._inputs(source)]
+                        expressions += [(each, steers) for each in self.inputs(source)]
 
-    def _inputs(self, source: Statement) -> list[Expr]:
+    def inputs(self, source: Statement) -> list[Expr]:
         if not isinstance(source, Instruction):
             return []
         formula = self.formula(source)
@@ -246,7 +246,7 @@ class Slice:
                 if isinstance(leaf, Value) and leaf.name not in seen:
                     seen.add(leaf.name)
                     found.update(origin := self._origin(leaf.name))
-                    stack += [] if origin else self._inputs(self.definitions[leaf.name][0])
+                    stack += [] if origin else self.inputs(self.definitions[leaf.name][0])
         return found
 
     def drawn_from(self) -> set[str]:
@@ -288,7 +288,7 @@ class Slice:
         if isinstance(expr, Value):
             if expr.name != name and expr.name not in memo:
                 memo[expr.name] = FRESH
-                inputs = [each for source in self.definitions[expr.name] for each in self._inputs(source)]
+                inputs = [each for source in self.definitions[expr.name] for each in self.inputs(source)]
                 memo[expr.name] = max((self._feedback(each, name, memo) for each in inputs), default=FRESH)
             return memo.get(expr.name, COPIES)
         if not isinstance(expr, Apply):

@@ -32,6 +32,8 @@ class Outcome:
 class Witnesses:
     def __init__(self, prepared: Prepared) -> None:
         self.prepared, self.steps = prepared, 0
+        kernel = prepared.kernel
+        self._stages = max([2, *(each.stages for each in kernel.barriers), *(each.stages for each in kernel.buffers)])
         self._context = Context(0)
         self._example = {name: value for name, value in prepared.program.example if isinstance(value, int)}
         self._units: dict[str, int] = {}
@@ -57,12 +59,13 @@ class Witnesses:
                         for part in (parts if isinstance(parts, tuple) else (parts,))
                         if isinstance(part, Expr)
                     ]
-            formulas = {
-                name: formula
-                for name, (first, *_) in sliced.definitions.items()
-                if isinstance(first, Instruction) and name in sliced.needed and (formula := sliced.formula(first))
-            }
-            self._note(roots, formulas)
+            self._note(
+                roots,
+                {
+                    name: [each for source in sliced.definitions[name] for each in sliced.inputs(source)]
+                    for name in sliced.needed
+                },
+            )
         self._requirements = [each.condition for each in launch_requirements(prepared.program)]
         self._required = [
             each.name for each in dict.fromkeys(find(self._requirements, Symbol)) if each.name in self._example
@@ -71,7 +74,7 @@ class Witnesses:
         self._note([(size, 1) for size in prepared.kernel.grid], {})
         self._units.pop(SMS.name, None)
 
-    def _note(self, pending: list[tuple[Expr, int]], formulas: dict[str, Expr]) -> None:
+    def _note(self, pending: list[tuple[Expr, int]], inputs: dict[str, list[Expr]]) -> None:
         """A symbol's unit is the divisor, or the loop's step, that is nearest to it."""
         seen = set()
         while pending:
@@ -81,19 +84,20 @@ class Witnesses:
                     unit = int(last.value) if expr.op == "floordiv" and 0 < last.value <= 1024 else unit
                     if expr.dtype is boolean and not is_launch_constant(expr):
                         self._landmarks.add(int(last.value))
-                pending += [(arg, unit) for arg in expr.args]
+                pending += [
+                    (arg, 1 if expr.op in ("floordiv", "mod") and at else unit) for at, arg in enumerate(expr.args)
+                ]
             elif isinstance(expr, Cast):
                 pending.append((expr.arg, unit))
             elif isinstance(expr, Symbol) and expr.dtype.is_integer:
                 self._units[expr.name] = max(self._units.get(expr.name, 1), unit)
-            elif isinstance(expr, Value) and expr.name in formulas and (expr.name, unit) not in seen:
+            elif isinstance(expr, Value) and expr.name in inputs and (expr.name, unit) not in seen:
                 seen.add((expr.name, unit))
-                pending.append((formulas[expr.name], unit))
+                pending += [(each, unit) for each in inputs[expr.name]]
 
     def shapes(self) -> Iterator[Shape]:
         """With S stages: up to 3 of everything, and 0 to 2S + 1 of one thing at a time. The telling ones come first."""
-        kernel = self.prepared.kernel
-        stages = max([2, *(each.stages for each in kernel.barriers), *(each.stages for each in kernel.buffers)])
+        stages = self._stages
         names = [name for name in self._units if name in self._example]
         steering = [name for name in names if name in self._steering]
         marks = sorted(mark for mark in self._landmarks if 1 < mark <= 4096)
@@ -160,7 +164,7 @@ class Witnesses:
             launch = self.prepared.launch({**symbols, **dict(zip(BLOCK, block, strict=True))})
             solved = self._context.solver.work
             self._context.most_work = solved + budget
-            execution = Execution(self.prepared, launch, Precision(thorough=True), budget)
+            execution = Execution(self.prepared, launch, Precision(window=2 * self._stages + 2, thorough=True), budget)
             try:
                 for state in settle(execution, execution.start(self._context.known({}, {}))):
                     try:
