@@ -43,11 +43,12 @@ def test_tuning_does_not_change_the_labels(parameter):
         np.testing.assert_array_equal(labels_of(x, centroids, **{parameter: choice}), nearest(x, centroids))
 
 
-def test_nan_never_wins_and_never_gives_a_label_out_of_range():
+@pytest.mark.parametrize("group", [0, 16])
+def test_nan_never_wins_and_never_gives_a_label_out_of_range(group):
     x, centroids = whole_numbers(64, 5, 16)
     wanted = 1 + nearest(x, centroids[:, 1:])
     centroids[:, 0], x[:, 7], wanted[:, 7] = np.nan, np.nan, 0
-    np.testing.assert_array_equal(labels_of(x, centroids), wanted)
+    np.testing.assert_array_equal(labels_of(x, centroids, group=group), wanted)
 
 
 @pytest.mark.parametrize("d", [64, 128, 256, 784])

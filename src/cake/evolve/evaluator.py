@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import textwrap
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, as_completed
 from dataclasses import replace
@@ -118,8 +119,9 @@ def summary_line(entry: Entry) -> str:
     else:
         outcome = f"estimated {entry.estimate_us:.1f} us" if entry.estimate_us else "no estimate"
         outcome += ", but it spills or serializes" * entry.slow
-    return f"{entry.id:>4}  {entry.status:<8}  {outcome}" + f"  ({entry.candidate.note[:70]})" * bool(
-        entry.candidate.note
+    return (
+        f"{entry.id:>4}  {entry.status:<8}  {outcome}"
+        + f"  ({textwrap.shorten(entry.candidate.note, 70, placeholder='...')})" * bool(entry.candidate.note)
     )
 
 

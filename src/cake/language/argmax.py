@@ -50,16 +50,47 @@ class RunningArgmax:
 
     def result(self) -> tuple[Tile, Tile]:
         """The greatest values and their columns, each of shape (rows, 1)."""
-        layout, best = self._layout, self.best
-        nth = (127 - (self._hits.bitcast(i32) >> 23)) >> 1
-        col = (
-            self._start
-            + nth // layout.run * (layout.run * layout.across)
-            + nth % layout.run
-            + col_index(layout).regs[0]
-        )
-        for bit in lane_bits(best.layout):
-            other, other_col = shuffle(best, xor=bit), shuffle(col, xor=bit)
-            col = where((other > best) | ((other == best) & (other_col < col)), other_col, col)
-            best = maximum(best, other)
-        return best.relabel(finished(best.layout)), col.relabel(finished(best.layout))
+        return _across_lanes(self._layout, self.best, self._start, (127 - (self._hits.bitcast(i32) >> 23)) >> 1)
+
+
+class KeepingArgmax:
+    """A `RunningArgmax` that spends registers to save instructions.
+
+    Each thread keeps the `group` values among which its greatest lies, and only looks for its place at the end.
+    """
+
+    def __init__(self, layout: Layout, group: int) -> None:
+        self._layout = layout.resized(1, group * layout.across)
+        partial = self._layout.with_extent(1, "partial")
+        self.best, self._start = full(f32, partial, -math.inf), zeros(i32, partial)
+        self._kept = full(f32, self._layout, -math.inf)
+
+    def update(self, tile: Tile, first_col: Any) -> None:
+        for start in range(0, tile.shape[1], self._layout.cols):
+            part = tile[:, start : start + self._layout.cols]
+            top = part.fold("max", 1)
+            better = top > self.best
+            # An addition can be predicated on the FMA pipe, where a select would share one with the maxima.
+            self._kept.set(where(better.broadcast_to(self._layout), part + 0.0, self._kept))
+            self._start.set(where(better, first_col + start, self._start))
+            self.best.set(maximum(top, self.best))
+
+    @property
+    def state(self) -> tuple[Tile, ...]:
+        return self.best, self._start, self._kept
+
+    def result(self) -> tuple[Tile, Tile]:
+        layout, count = self._layout, self._layout.per_col.slots
+        places = from_regs(i32, layout.per_col, range(count))
+        nth = where(self._kept == self.best.broadcast_to(layout), places, count).fold("min", 1)
+        return _across_lanes(layout, self.best, self._start, nth)
+
+
+def _across_lanes(layout: Layout, best: Tile, start: Tile, nth: Tile) -> tuple[Tile, Tile]:
+    """Each row's winner, from each thread's: its `nth` element of the tile that began at column `start`."""
+    col = start + nth // layout.run * (layout.run * layout.across) + nth % layout.run + col_index(layout).regs[0]
+    for bit in lane_bits(best.layout):
+        other, other_col = shuffle(best, xor=bit), shuffle(col, xor=bit)
+        col = where((other > best) | ((other == best) & (other_col < col)), other_col, col)
+        best = maximum(best, other)
+    return best.relabel(finished(best.layout)), col.relabel(finished(best.layout))

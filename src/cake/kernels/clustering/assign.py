@@ -6,6 +6,7 @@ from typing import Any
 import cake
 from cake import Out, Strided, Tensor, bf16, f16, f32, i32, tune
 from cake.kernels.turns import Turns
+from cake.language.argmax import KeepingArgmax
 from cake.targets import targets_with
 
 B, N, K, D, PADDED = cake.dims("B N K D P")
@@ -46,12 +47,14 @@ def assign_biased(
     stages: int = 3,
     blocks: int = 1,
     take_turns: bool = True,
+    strips: int = 2,
+    group: int = 0,
 ) -> None:
-    """Each team of four warps takes 128 points, or 64, and `width` centroids at a time stream past them."""
+    """Each team of four warps takes `strips` x 64 points, and `width` centroids at a time stream past them."""
     (batches, n, d), k = x.shape, centroids.shape[1]
     cake.require(bias.shape[1] == cake.cdiv(k, width) * width, "`bias` must be padded to a multiple of `width`")
     resident = d <= 256  # Such points stay in registers; longer ones stream past with the centroids, 64 columns a slot.
-    strips, depth = 1 if 128 < d <= 256 else 2, cake.cdiv(d, 64) * 64 if resident else 64
+    strips, depth = strips if d <= 128 else 1 if resident else 2, cake.cdiv(d, 64) * 64 if resident else 64
     points, used = 64 * strips * teams, min(depth, cake.cdiv(d, 16) * 16)
     rank = cake.cluster(blocks)
     loader = cake.role("loader", warps=4, registers=24)
@@ -89,7 +92,7 @@ def assign_biased(
         layout, rows = cake.fragment(64, width), [64 * (strips * me + strip) for strip in range(strips)]
         for tile in tiles:
             batch, first = corner(tile)
-            nearest = [cake.RunningArgmax(layout) for _ in rows]
+            nearest = [KeepingArgmax(layout, group) if group and d <= 128 else cake.RunningArgmax(layout) for _ in rows]
             if resident:
                 held = x_ring.wait()
                 operands = [x_tile[held].rows(row, 64).cols(0, used).ldmatrix() for row in rows]
@@ -134,9 +137,19 @@ def assign(
     stages: int = tune(3, 2, 4),
     blocks: int = tune(1, 2),
     take_turns: bool = tune(True, False),
+    strips: int = tune(2, 1),
+    group: int = tune(0, 16, 8),
 ) -> None:
     """The index of each point's nearest centroid."""
     bias = cake.scratch(f32, (x.shape[0], cake.cdiv(centroids.shape[1], width) * width))
     centroid_bias(centroids, bias)
-    settings = {"teams": teams, "width": width, "stages": stages, "blocks": blocks, "take_turns": take_turns}
+    settings = {
+        "teams": teams,
+        "width": width,
+        "stages": stages,
+        "blocks": blocks,
+        "take_turns": take_turns,
+        "strips": strips,
+        "group": group,
+    }
     assign_biased.with_parameters(**settings)(x, centroids, bias, labels)
