@@ -56,11 +56,12 @@ def assign_biased(
     resident = d <= 256  # Such points stay in registers; longer ones stream past with the centroids, 64 columns a slot.
     strips, depth = strips if d <= 128 else 1 if resident else 2, cake.cdiv(d, 64) * 64 if resident else 64
     points, used = 64 * strips * teams, min(depth, cake.cdiv(d, 16) * 16)
+    stages = min(stages, 512 // depth if resident else 3)
     rank = cake.cluster(blocks)
     loader = cake.role("loader", warps=4, registers=24)
     search = cake.role("search", warps=4, copies=teams, registers=min(240, 480 // teams))
     x_ring = cake.pipeline("points", 1 if resident else stages, producer=loader, consumer=search)
-    c_ring = cake.pipeline("centroids", min(stages, 512 // depth), producer=loader, consumer=search, multicast=True)
+    c_ring = cake.pipeline("centroids", stages, producer=loader, consumer=search, multicast=True)
     x_tile = x_ring.buffer(x.dtype, (points, depth), swizzle=128)
     c_tile = c_ring.buffer(x.dtype, (width, depth), swizzle=128)
     c_bias = c_ring.buffer(f32, width)
@@ -143,8 +144,8 @@ def assign(
     """The index of each point's nearest centroid."""
     bias = cake.scratch(f32, (x.shape[0], cake.cdiv(centroids.shape[1], width) * width))
     centroid_bias(centroids, bias)
-    settings = {
-        "teams": teams,
+    tiling = dict(teams=teams, strips=strips, width=width, stages=stages, blocks=blocks)
+    assign_biased(x, centroids, bias, labels, take_turns=take_turns, group=group, **tiling)
         "width": width,
         "stages": stages,
         "blocks": blocks,
