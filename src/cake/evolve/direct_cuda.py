@@ -61,12 +61,15 @@ def build(source: str, workload: Workload, shape: Shape, sm_count: int) -> tuple
             message = f"`{entry.name}` takes parameters of {sizes} bytes, but the launch passes {passed}"
             raise Refusal(Finding("compile", "launch", message))
     # A kernel that kept state, or asked L2 to keep its inputs, would carry work from one timed call to the next.
-    kept = re.search(r"^(?:\.visible )?\.global\b(?!.*(?:\$str|__cudart))|evict_last", binary.ptx, re.MULTILINE)
-    if kept:
-        message = "`evict_last` is not allowed" if kept[0] == "evict_last" else "`__device__` variables are not allowed"
-        raise Refusal(
-            Finding("compile", "persistent-state", message, fix="declare scratch memory in the launch comment")
-        )
+    if "evict_last" in binary.ptx:
+        raise Refusal(Finding("compile", "persistent-state", "`evict_last` is not allowed", fix="leave the hint out"))
+    for name in re.findall(r"^(?:\.visible )?\.global\b[^=;\[]*?([\w$]+)\s*[=;\[]", binary.ptx, re.MULTILINE):
+        # NVRTC also declares each `constexpr` number here, though no instruction uses it.
+        used = len(re.findall(rf"(?<![\w$]){re.escape(name)}(?![\w$])", binary.ptx)) > 1
+        if used and not name.startswith(("$str", "__cudart")):
+            message = f"`{name}` is a variable in global memory, and those are not allowed"
+            fix = "declare scratch memory in the launch comment; put a constant table inside its function"
+            raise Refusal(Finding("compile", "persistent-state", message, fix=fix))
     return Compiled(binary.cubin, binary.ptx, binary.log, lowered), symbols
 
 

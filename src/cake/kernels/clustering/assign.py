@@ -146,11 +146,3 @@ def assign(
     centroid_bias(centroids, bias)
     tiling = dict(teams=teams, strips=strips, width=width, stages=stages, blocks=blocks)
     assign_biased(x, centroids, bias, labels, take_turns=take_turns, group=group, **tiling)
-        "width": width,
-        "stages": stages,
-        "blocks": blocks,
-        "take_turns": take_turns,
-        "strips": strips,
-        "group": group,
-    }
-    assign_biased.with_parameters(**settings)(x, centroids, bias, labels)
