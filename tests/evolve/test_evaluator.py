@@ -104,6 +104,7 @@ def test_a_syntax_error_has_its_line(setup):
     ("old", "new", "code"),
     [
         ("", "", None),
+        ('extern "C"', 'constexpr int ROWS = 4;\nextern "C"', None),
         ('extern "C"', '__device__ float kept[9];\nextern "C"', "persistent-state"),
         (
             "if (at < n)",
