@@ -43,7 +43,9 @@ def check_moved(data: Expr, dtype: DType, name: object) -> None:
     )
 
 
-def check_atomic(op: AtomicOp, data: Expr) -> None:
+def check_atomic(op: AtomicOp, data: Value, result: Value | None) -> None:
+    alike = not result or (result.dtype, result.layout) == (data.dtype, data.layout)
+    require(alike, TYPE, "an atomic's result is like its operand")
     admitted = data.dtype.bits >= 32 and (
         data.dtype.is_integer or (op in ("add", "exch") and data.dtype.name != "tf32")
     )

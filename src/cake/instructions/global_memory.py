@@ -213,12 +213,7 @@ class AtomicGlobal(Instruction):
 
     def check(self) -> None:
         check_global_access(self.window, self.source, self.mask)
-        access.check_atomic(self.op, self.source)
-        require(
-            not self.result or (self.result.dtype, self.result.layout) == (self.source.dtype, self.source.layout),
-            TYPE,
-            "an atomic's result is like its operand",
-        )
+        access.check_atomic(self.op, self.source, self.result)
 
     def describe(self) -> tuple[Effect, ...]:
         return _effects(self.window, self.source, "update")

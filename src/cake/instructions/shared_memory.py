@@ -11,7 +11,7 @@ import numpy as np
 from cake.instructions import access
 from cake.instructions.ctext import asm, lookup, operands, placeholders, scaled, total
 from cake.instructions.tile import layout_of
-from cake.ir.diagnostics import ALIGNMENT, FORM, LAYOUT, SHAPE, TYPE, require
+from cake.ir.diagnostics import ALIGNMENT, FORM, LAYOUT, SHAPE, require
 from cake.ir.effects import Aligned, Collective, Effect, SharedAccess
 from cake.ir.expr import Const, Expr, Value
 from cake.ir.facts import Spread
@@ -179,12 +179,7 @@ class AtomicShared(Instruction):
 
     def check(self) -> None:
         _check_access(self.view, self.source)
-        access.check_atomic(self.op, self.source)
-        require(
-            not self.result or (self.result.dtype, self.result.layout) == (self.source.dtype, self.source.layout),
-            TYPE,
-            "an atomic's result is like its operand",
-        )
+        access.check_atomic(self.op, self.source, self.result)
 
     def describe(self) -> tuple[Effect, ...]:
         return (SharedAccess(self.view, "update", layout=access.moved_layout(self.source)),)

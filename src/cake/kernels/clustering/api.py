@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from cake.ir.dtypes import i32
-from cake.kernels.clustering import warp_mma
+from cake.kernels.clustering import blackwell, warp_mma
 from cake.kernels.clustering.exact import Element, assign_exact
 from cake.kernels.clustering.family import ASSIGN
 from cake.kernels.clustering.fused import assign_fused
@@ -46,7 +46,7 @@ def assign_into(x: Any, centroids: Any, labels: Any, metric: str) -> None:
             route = route if aligned and route.schedule == assign_fused.name else ASSIGN.fallback
             ASSIGN.schedule(route)(x, centroids, labels, metric=metric, aligned=aligned)
     elif size == 2 and aligned and metric == "l2":
-        warp_mma.assign(x, centroids, labels)
+        (blackwell if "tcgen05" in arrays.target(x).features else warp_mma).assign(x, centroids, labels)
     else:
         few_points = batches * n < 8192 and k >= 256
         assign_exact(x, centroids, labels, metric=metric, aligned=aligned, few_points=few_points)

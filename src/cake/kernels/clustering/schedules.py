@@ -1,6 +1,6 @@
 """The k-means schedules of the library."""
 
-from cake.kernels.clustering import warp_mma
+from cake.kernels.clustering import blackwell, warp_mma
 from cake.kernels.clustering.assign import assign
 from cake.kernels.clustering.exact import all_distances, assign_exact, own_distances, total, unit_weights
 from cake.kernels.clustering.fused import assign_fused
@@ -12,6 +12,7 @@ SCHEDULES = [
     assign_fused,
     assign_exact,
     warp_mma.assign,
+    blackwell.assign,
     update,
     seeding_round,
     own_distances,
