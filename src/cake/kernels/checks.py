@@ -44,7 +44,9 @@ def _linear() -> None:
 def _attention() -> None:
     q, k = _whole(1, 2, 130, 64), _whole(1, 1, 130, 64)
     _close(
-        kernels.attention(q, k, k, causal=True), attend(*(x.astype(float) for x in (q, k, k)), 0.125, causal=True), 5e-3
+        kernels.attention(q, k, k, causal=True),
+        attend(q.astype(float), k.astype(float), k.astype(float), 0.125, causal=True),
+        5e-3,
     )
 
 

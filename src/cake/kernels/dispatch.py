@@ -92,7 +92,7 @@ class Table:
     def problems(self) -> list[str]:
         """Guards that admit nothing, guards that overlap, and gaps. Quantities are taken to be independent."""
         quantities = dict.fromkeys(quantity for rule in self.rules for quantity in rule.guard)
-        whole = {quantity: extent_of(quantity, self.domain) for quantity in quantities}
+        whole: Box = {quantity: extent_of(quantity, self.domain) for quantity in quantities}
         boxes = [_common(whole, rule.guard) for rule in self.rules]
         found, uncovered = [], [whole] if self.rules else []
         for number, box in enumerate(boxes, 1):

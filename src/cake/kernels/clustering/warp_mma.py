@@ -40,7 +40,7 @@ def assign_biased(
     with team:
         layout = cake.fragment(POINTS, WIDTH)
         nearest, scores = cake.RunningArgmax(layout), cake.zeros(f32, layout)
-        points = x.load((POINTS, depth), at=(batch, first, 0)) if resident else None
+        points: Any = x.load((POINTS, depth), at=(batch, first, 0)) if resident else None
         for step, stage in stream.over(cake.cdiv(k, WIDTH) * chunks, tiles_of):
             base = step // chunks * WIDTH
             with cake.when(step % chunks == 0):

@@ -40,7 +40,7 @@ def direct(
     with team:
         follow_previous_launch()
         first_row, first_col, me = block // across * batch, block % across * 16, cake.thread()
-        offset = 0.0 if bias is None else bias[first_col + me % 16].to(f32)
+        offset: Any = 0.0 if bias is None else bias[first_col + me % 16].to(f32)
         acc = cake.zeros(f32, cake.fragment(16, batch, warps=1))
         for start in cake.range(cake.warp() * depth, k, warps * depth):
             cake.mma(
