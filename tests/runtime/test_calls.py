@@ -8,6 +8,7 @@ import cake
 from cake.ir.serialize import from_json, to_json
 from cake.runtime import arrays
 from cake.runtime.executable import Executable
+from cake.runtime.replay import DIFFERENT, straight_line
 from cake.runtime.tuning import MOST_CANDIDATES, combinations
 
 BF16 = ml_dtypes.bfloat16
@@ -141,7 +142,8 @@ def record(function, *given):
     seen = []
     with Recording(given) as recording:
         result = function(lambda *arguments: recording.launched(seen.append, arguments), *given)
-    return recording.replay(result), seen
+    steps = recording.steps(result)
+    return steps and straight_line(steps, given), seen
 
 
 def test_a_replay_follows_views_of_new_arguments_and_allocations(torch):
@@ -153,7 +155,7 @@ def test_a_replay_follows_views_of_new_arguments_and_allocations(torch):
 
     replay, seen = record(function, torch.ones(3, 4), torch.ones(2))
     x, state = torch.ones(3, 4), torch.ones(2)
-    first, second, same, nothing = replay([x.data_ptr(), state.data_ptr()], (x, state))
+    first, second, same, nothing = replay(x, state)
     assert seen == [[x[1].data_ptr(), second.data_ptr(), state.data_ptr(), 0.5]]
     assert (first.data_ptr() + 24, second.shape, nothing) == (second.data_ptr(), (2, 3), None) and same is state
 
@@ -173,3 +175,29 @@ def test_a_replay_follows_views_of_new_arguments_and_allocations(torch):
 )
 def test_a_call_that_does_more_is_never_replayed(torch, function):
     assert record(function, torch.ones(3, 4, dtype=torch.int64))[0] is None
+
+
+@pytest.mark.parametrize("native_guards", [True, False])
+def test_a_replay_declines_any_other_call(torch, monkeypatch, native_guards):
+    if not native_guards:
+        monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")
+    x, y, nan = torch.ones(4, 4), torch.ones(4, 4), float("nan")
+    arrays.check(x=x)
+    given = [x, y, x, 1, "l2", None, False, nan]
+    replay, seen = record(lambda launch, x, y, again, *rest: launch(x, y, again), *given)
+    others = {
+        0: [y, None],
+        1: [x, y.T, y[:3], y.double(), torch.ones(17)[1:].view(4, 4), y.clone().requires_grad_(), y.numpy(), 1.0],
+        2: [y],
+        3: [2, 1.0, True, np.ones(3)],
+        4: ["dot"],
+        5: [0, y],
+        6: [0],
+        7: [0.0],
+    }
+    for place, values in others.items():
+        for value in values:
+            assert replay(*given[:place], value, *given[place + 1 :]) is DIFFERENT, (place, value)
+    assert not seen
+    assert replay(y, x, y, 1, "l2", None, False, float("nan")) is None
+    assert seen == [[y.data_ptr(), x.data_ptr(), y.data_ptr()]]

@@ -174,6 +174,32 @@ def test_a_replayed_function_launches_on_each_calls_own_tensors(fake, torch_on_f
         doubled(tensors[0].requires_grad_(), tensors[1])
 
 
+def test_replays_survive_changes_of_shape_and_of_mode(fake, torch_on_fake, toys):
+    torch, ran = torch_on_fake, []
+
+    @arrays.replayed
+    def scaled(x, *, alpha=2.0):
+        ran.append(len(x))
+        out = arrays.empty(x, x.shape)
+        toys.axpy(x, None, out, alpha)
+        return out
+
+    weight = torch.ones(32, requires_grad=True)
+    arrays.check(x=torch.ones(1))
+    for mode in (torch.no_grad, torch.inference_mode, torch.no_grad):
+        for x, alpha in [(torch.ones(8), 2.0), (weight, 2.0), (torch.ones(8), 3.0), (weight, 2.0)] * 2:
+            with mode():
+                out = scaled(x, alpha=alpha)
+            given = passed(fake, fake.launches[-1])
+            assert (given["x"], given["out"], given["N"]) == (x.data_ptr(), out.data_ptr(), len(x))
+            assert as_float(given["alpha"]) == alpha
+    assert ran == [8, 32, 8]
+    with pytest.raises(ValueError, match="requires a gradient"):
+        scaled(weight)
+    with pytest.raises(TypeError, match=r"scaled\(\) got an unexpected keyword argument 'beta'"):
+        scaled(weight, beta=1)
+
+
 def test_a_failed_launch_raises(fake, toys):
     fake.launch_status = 701
     with pytest.raises(DeviceError, match="launching `cake_axpy` failed"):

@@ -8,6 +8,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from ctypes import addressof, byref, c_uint32, c_uint64, c_void_p
 from functools import partial
+from itertools import compress, count
+from operator import ne
 from typing import Any
 
 import numpy as np
@@ -98,6 +100,9 @@ class Plan:
         self.setters_of: dict[str, list[Setter]] = defaultdict(list)
         self.slots: dict[TensorMap | Tensor | Symbol, Any] = {}
         self.configs: list[LaunchConfig] = []
+        arguments = lowered.program.arguments
+        self.words = (c_uint64 * len(arguments))()
+        self.places = {argument.name: place for place, argument in enumerate(arguments)}
         self.launches = [
             self._launch(entry, function)
             for entry, function in zip(lowered.entries, functions, strict=True)
@@ -109,8 +114,9 @@ class Plan:
             self.scratch.append((self.scratch_bytes, self._setter(tensor)))
             size = max(1, span(shape_of(tensor, symbols), strides_of(tensor, symbols)) * tensor.dtype.size)
             self.scratch_bytes += size + -size % SCRATCH_ALIGNMENT
-        self.setters = [*map(self._setter, lowered.program.arguments), self._set_scratch, self._set_stream]
+        self.setters = [*map(self._setter, arguments), self._set_scratch, self._set_stream]
         self.bound: list[Any] = [_UNSET] * len(self.setters)
+        self.low_bits = [*map(self._low_bits, arguments), None, None]
         self.run = self._runner()
 
     def _runner(self) -> Callable[[list[Any]], None]:
@@ -128,39 +134,45 @@ class Plan:
         found_at = byref(found)
 
         def run(values: list[Any]) -> None:
-            if selected() != index:
-                with select(index):
-                    return run(values)
-            stream = current_stream(index)
             # The allocator is stream-ordered, so the scratch memory can go back as soon as the launches are queued.
-            scratch = allocate(scratch_bytes, stream) if scratch_bytes else 0
-            try:
-                with lock:
-                    get_context(found_at)
-                    if found.value == context:
+            scratch = 0
+            with lock:
+                get_context(found_at)
+                if found.value == context and (not scratch_bytes or selected() == index):
+                    stream = current_stream(index)
+                    try:
+                        if scratch_bytes:
+                            scratch = allocate(scratch_bytes, stream)
                         wanted = [*values, scratch, stream]
                         if wanted != bound:
                             rebind(wanted)
                         for name, config, function, parameters in launches:
-                            status = launch(config, function, parameters, None)
-                            if status:
+                            if status := launch(config, function, parameters, None):
                                 raise driver.failure(status, f"launching `{name}`")
                         return None
-            finally:
-                if scratch:
-                    release(scratch)
-            with self.device.current():
+                    finally:
+                        if scratch:
+                            release(scratch)
+            with select(index), self.device.current():
                 return run(values)
 
         return run
 
     def _rebind(self, wanted: list[Any]) -> None:
-        bound = self.bound
-        for position, value in enumerate(wanted):
-            if value != bound[position]:
-                bound[position] = _UNSET  # If the setter refuses the value half-way, the next call must set it again.
-                self.setters[position](value)
-                bound[position] = value
+        bound, words = self.bound, self.words
+        for place in compress(count(), map(ne, wanted, bound)):
+            value, low_bits = wanted[place], self.low_bits[place]
+            if low_bits is not None and not value & low_bits:
+                bound[place] = words[place] = value
+            else:
+                bound[place] = _UNSET  # If the setter refuses the value half-way, the next call must set it again.
+                self.setters[place](value)
+                bound[place] = value
+
+    def _low_bits(self, argument: Tensor | Symbol) -> int | None:
+        """For a tensor that is only passed as a pointer, the bits that must be clear in its address."""
+        mapped = any(isinstance(slot, TensorMap) and slot.tensor.name == argument.name for slot in self.slots)
+        return None if mapped or isinstance(argument, Symbol) else self.alignment.get(argument.name, 1) - 1
 
     def _launch(self, entry: Entry, function: c_void_p) -> tuple[str, Any, c_void_p, Any]:
         kernel = entry.kernel
@@ -183,7 +195,8 @@ class Plan:
             tensor_map = MapSlot(parameter, self.symbols, self.device)
             self.setters_of[parameter.tensor.name].append(tensor_map.point_at)
             return tensor_map.storage
-        slot = c_uint64()
+        place = self.places.get(parameter.name)
+        slot = c_uint64() if place is None else c_uint64.from_buffer(self.words, 8 * place)
         if isinstance(parameter, Tensor):
             self.setters_of[parameter.name].append(partial(setattr, slot, "value"))
         else:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -46,18 +46,32 @@ _VIEWS = {
 }
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty"}
 
+Launch = tuple[Runner, list[tuple[int | None, Any]]]
+"""Each value is a base and an offset from its address, or None and a scalar."""
+Result = tuple[int | None, tuple[Any, ...] | None]
+"""A base, or None for a result of None; and the geometry of a view of it, if it is not the base itself."""
+
+
+class Steps(NamedTuple):
+    """All that a call did. Its *bases* are numbered: first the arguments, then the allocations."""
+
+    allocations: list[Callable[[], Any]]
+    launches: list[Launch]
+    results: list[Result]
+    is_tuple: bool
+
 
 class Recording(TorchFunctionMode):
-    """Every tensor is traced to a *base*, an argument or an allocation, whose address a replay knows."""
+    """Every tensor is traced to a base, whose address a replay knows."""
 
     def __init__(self, given: Sequence[Any]) -> None:
         super().__init__()
-        self.given = given
-        self.bases = [item for item in given if isinstance(item, torch.Tensor)]
-        self.first_allocation = len(self.bases)
-        self.origins = {id(tensor): (base, tensor) for base, tensor in enumerate(self.bases)}
+        self.bases, self.first_allocation = list(given), len(given)
+        tensors = [(base, item) for base, item in enumerate(given) if isinstance(item, torch.Tensor)]
+        self.devices = {tensor.device for _, tensor in tensors}
+        self.origins = {id(tensor): (base, tensor) for base, tensor in reversed(tensors)}
         """By identity. Holding the tensor keeps its identity from being reused."""
-        self.launches: list[tuple[Runner, list[tuple[int | None, Any]]]] = []
+        self.launches: list[Launch] = []
         self.faithful = True
 
     def __enter__(self) -> Recording:
@@ -73,7 +87,7 @@ class Recording(TorchFunctionMode):
         name, is_tensor = getattr(function, "__name__", ""), isinstance(result, torch.Tensor)
         if not self.faithful or name in _QUERIES or (name == "__get__" and not is_tensor):
             return result
-        if name in _ALLOCATIONS and result.device == self.bases[0].device:
+        if name in _ALLOCATIONS and result.device in self.devices:
             self.origins[id(result)] = (len(self.bases), result)
             self.bases.append(result)
         elif name in _VIEWS and is_tensor and id(arguments[0]) in self.origins and _is_static_view(result, arguments):
@@ -99,50 +113,29 @@ class Recording(TorchFunctionMode):
                 return self.abandon()
         self.launches.append((runner, sources))
 
-    def replay(self, result: Any) -> Callable[[list[int], Sequence[Any]], Any] | None:
-        """A function of the arguments' addresses and the arguments that does the same again, if there can be one."""
-        if not self.faithful or len({base.device for base in self.bases}) > 1:
+    def steps(self, result: Any) -> Steps | None:
+        """What would do the same again, if anything can."""
+        if not self.faithful or len(self.devices) > 1:
             return None
-        templates = self.bases[self.first_allocation :]
-        parts = result if type(result) is tuple else (result,)
-        picks = [self._pick(part, templates, parts) for part in parts]
-        if None in picks:
+        templates, parts = list(self.bases), result if type(result) is tuple else (result,)
+        results = [found for part in parts if (found := self._result(part, templates, parts))]
+        if len(results) < len(parts):
             return None
-        makers, launches = [_maker(template) for template in templates], self.launches
-        finish: Any = (
-            picks[0]
-            if parts is not result
-            else lambda made, given: tuple([pick(made, given) for pick in picks if pick])
-        )
+        return Steps([*map(_maker, templates[self.first_allocation :])], self.launches, results, parts is result)
 
-        def replay(addresses: list[int], given: Sequence[Any]) -> Any:
-            made = []
-            for make in makers:
-                made.append(tensor := make())
-                addresses.append(tensor.data_ptr())
-            for run, sources in launches:
-                run([value if base is None else addresses[base] + value for base, value in sources])
-            return finish(made, given)
-
-        return replay
-
-    def _pick(
-        self, part: Any, templates: list[Any], parts: Sequence[Any]
-    ) -> Callable[[list[Any], Sequence[Any]], Any] | None:
+    def _result(self, part: Any, templates: list[Any], parts: Sequence[Any]) -> Result | None:
         if part is None:
-            return lambda made, given: None
-        for position, item in enumerate(self.given):
-            if part is item:
-                return lambda made, given: given[position]
-        index = self.origins.get(id(part), (-1,))[0] - self.first_allocation
-        if index < 0 or part.dtype != templates[index].dtype:
+            return None, None
+        base = self.origins.get(id(part), (-1,))[0]
+        if base >= 0 and part is self.bases[base]:
+            return base, None
+        if base < self.first_allocation or part.dtype != templates[base].dtype:
             return None
-        alone = sum(self.origins.get(id(other), (-1,))[0] == index + self.first_allocation for other in parts) == 1
-        if alone and part.is_contiguous() and part.numel() == templates[index].numel():
-            templates[index] = part  # Allocating it in its final shape saves making a view.
-            return lambda made, given: made[index]
-        geometry = (part.shape, part.stride(), part.storage_offset())
-        return lambda made, given: made[index].as_strided(*geometry)
+        alone = sum(self.origins.get(id(other), (-1,))[0] == base for other in parts) == 1
+        if alone and part.is_contiguous() and part.numel() == templates[base].numel():
+            templates[base] = part  # Allocating it in its final shape saves making a view.
+            return base, None
+        return base, (part.shape, part.stride(), part.storage_offset())
 
 
 def _is_static_view(result: Any, arguments: Sequence[Any]) -> bool:

@@ -1,15 +1,23 @@
-"""Skipping a library function's Python on calls that look like an earlier one."""
+"""Skipping a library function's Python on calls that look like an earlier one.
+
+A call may cost a few microseconds in all, so the functions on its path are written out as straight-line source.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+import inspect
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from cake.runtime.executable import RECORDING, remember
 from cake.runtime.kinds import KINDS, TORCH_CLASSES
 
+if TYPE_CHECKING:
+    from cake.runtime.recording import Steps
+
 Function = TypeVar("Function", bound=Callable[..., Any])
+DIFFERENT = object()
 _PLAIN = {int, float, bool, str, type(None)}
 
 
@@ -20,45 +28,151 @@ def replayed(function: Function) -> Function:
     allocations and launches. A call that does anything else with a tensor (a copy, a read, arithmetic) is noticed, and
     runs in full every time. The function must not depend on anything but its arguments.
     """
-    replays: dict[tuple[Any, ...], Callable[..., Any] | None] = {}
+    signature = inspect.signature(function)
+    bare = [each.replace(default=each.empty, annotation=each.empty) for each in signature.parameters.values()]
+    if any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in bare):
+        raise TypeError(f"every parameter of `{function.__name__}` needs a name, for its calls to be replayed")
+    names = "".join(f"{each.name}, " for each in bare)
+    call = _define(
+        f"call{inspect.Signature(bare)}",
+        [
+            "_guess = _calls.last.follower",
+            f"_result = _guess.attempt({names})",
+            f"if _result is _DIFFERENT: return _calls.unforeseen({names})",
+            "_calls.last = _guess",
+            "return _result",
+        ],
+        {"_calls": _Calls(function, [each.name for each in bare if each.kind is each.KEYWORD_ONLY])},
+    )
+    call.__defaults__, call.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
+    return cast(Function, functools.wraps(function)(call))
 
-    @functools.wraps(function)
-    def call(*arguments: Any, **keywords: Any) -> Any:
-        key: list[Any] = [*keywords]
-        addresses: list[int] = []
-        given = (*arguments, *keywords.values()) if keywords else arguments
-        for item in given:
-            cls = type(item)
-            if cls in TORCH_CLASSES and item.is_cuda:
-                address = item.data_ptr()
-                # Self-search and in-place calls may take routes of their own, so a repeated address is part of the key.
-                key += (
-                    item.shape,
-                    item.stride(),
-                    item.dtype,
-                    item.get_device(),
-                    address & 15,
-                    address in addresses and addresses.index(address) + 1,
-                    item.requires_grad and KINDS[cls].needs_gradient(item),
-                )
-                addresses.append(address)
-            elif cls in _PLAIN:
-                key += cls, item
-            else:
-                return function(*arguments, **keywords)
-        found = tuple(key)
-        replay = replays.get(found)
-        if RECORDING.get() is not None:
-            return function(*arguments, **keywords)
-        if replay:
-            return replay(addresses, given)
-        if found in replays or not addresses:
-            return function(*arguments, **keywords)
+
+class _Replay:
+    """`attempt` takes a call's arguments, and repeats the steps if they are like the recorded ones."""
+
+    def __init__(self, steps: Steps | None) -> None:
+        self.steps = steps
+        self.attempt: Callable[..., Any] = lambda *given: DIFFERENT
+        self.follower = self
+        """The replay that came next last time. A model calls its layers in the same order again and again."""
+
+
+class _Calls:
+    def __init__(self, function: Callable[..., Any], keywords: Sequence[str]) -> None:
+        self.function, self.keywords = function, keywords
+        self.replays: dict[tuple[Any, ...], _Replay] = {}
+        self.last = _Replay(None)
+
+    def unforeseen(self, *given: Any) -> Any:
+        key = _describe(given) if RECORDING.get() is None else None
+        replay = self.replays.get(key) if key else None
+        if replay and replay.steps:
+            self.last.follower, self.last = replay, replay
+            if (result := replay.attempt(*given)) is not DIFFERENT:
+                return result
+            # It is new, or its guards were made in another of torch's modes.
+            replay.attempt = straight_line(replay.steps, given)
+            return replay.attempt(*given)
+        first = len(given) - len(self.keywords)
+        in_full = functools.partial(
+            self.function, *given[:first], **dict(zip(self.keywords, given[first:], strict=True))
+        )
+        if replay or not key:
+            return in_full()
         from cake.runtime.recording import Recording
 
         with Recording(given) as recording:
-            result = function(*arguments, **keywords)
-        remember(replays, found, recording.replay(result))
+            result = in_full()
+        remember(self.replays, key, _Replay(recording.steps(result)))
         return result
 
-    return cast(Function, call)
+
+def _describe(given: Sequence[Any]) -> tuple[Any, ...] | None:
+    """All that a function may depend on, unless an argument is neither plain nor a torch tensor on a GPU."""
+    key: list[Any] = []
+    places: dict[int, int] = {}
+    for place, item in enumerate(given):
+        cls = type(item)
+        if cls in _PLAIN:
+            key += cls, item
+        elif cls in TORCH_CLASSES and item.is_cuda:
+            # Self-search and in-place calls may take routes of their own, so a repeated tensor is part of the key.
+            key += (*_form(item), item.data_ptr() & 15, places.setdefault(id(item), place))
+        else:
+            return None
+    return tuple(key) if places else None
+
+
+def _form(tensor: Any) -> tuple[Any, ...]:
+    gradient = tensor.requires_grad and KINDS[type(tensor)].needs_gradient(tensor)
+    return type(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), gradient
+
+
+def _tensor_guard(tensors: Sequence[Any]) -> Callable[..., bool]:
+    """Whether other tensors, all distinct, have these ones' forms. torch.compile's own guards tell in one call."""
+    import torch
+
+    try:
+        return torch._C._dynamo.guards.TensorGuards(
+            *tensors,
+            dynamic_dims_sizes=[list(each.shape) for each in tensors],
+            dynamic_dims_strides=[list(each.stride()) for each in tensors],
+        ).check
+    except (AttributeError, TypeError):
+        forms = [*map(_form, tensors)]
+        return lambda *others: (
+            len({id(each) for each in others if type(each) in TORCH_CLASSES}) == len(forms)
+            and [*map(_form, others)] == forms
+        )
+
+
+def straight_line(steps: Steps, given: Sequence[Any]) -> Callable[..., Any]:
+    """A function that repeats the steps for arguments like `given`, and otherwise returns `DIFFERENT`."""
+    import torch
+
+    scope: dict[str, Any] = {}
+
+    def constant(value: Any) -> str:
+        scope[name := f"constant{len(scope)}"] = value
+        return name
+
+    places: dict[int, int] = {}
+    alike = [f"{constant(RECORDING.get)}() is None"]
+    for place, item in enumerate(given):
+        if type(item) not in _PLAIN:
+            first = places.setdefault(id(item), place)
+            alike += [f"item{place} is item{first}"] * (first != place)
+        elif item is None or isinstance(item, bool):
+            alike.append(f"item{place} is {item}")
+        else:
+            same = f"item{place} == {constant(item)}" if item == item else f"item{place} != item{place}"
+            alike.append(f"type(item{place}) is {type(item).__name__} and {same}")
+    tensors = {place: given[place] for place in places.values()}
+    alike.append(f"{constant(_tensor_guard([*tensors.values()]))}({', '.join(f'item{place}' for place in tensors)})")
+    alike += [f"not {constant(torch.is_grad_enabled)}()"] * any(each.requires_grad for each in tensors.values())
+
+    def address(base: int, offset: int) -> str:
+        return f"address{base} + {offset}" if offset else f"address{base}"
+
+    body = [f"if not ({' and '.join(alike)}): return _DIFFERENT"]
+    body += [f"address{place} = item{place}.data_ptr()" for place in tensors]
+    misaligned = " or ".join(f"{address(place, -(each.data_ptr() & 15))} & 15" for place, each in tensors.items())
+    body.append(f"if {misaligned}: return _DIFFERENT")
+    for base, make in enumerate(steps.allocations, len(given)):
+        body.append(f"item{base} = {constant(make)}(); address{base} = item{base}.data_ptr()")
+    for run, sources in steps.launches:
+        values = [constant(value) if base is None else address(base, value) for base, value in sources]
+        body.append(f"{constant(run)}([{', '.join(values)}])")
+    parts = [
+        "None" if base is None else f"item{base}.as_strided(*{constant(view)})" if view else f"item{base}"
+        for base, view in steps.results
+    ]
+    body.append(f"return ({''.join(f'{part}, ' for part in parts)})" if steps.is_tuple else f"return {parts[0]}")
+    return _define(f"replay({', '.join(f'item{place}' for place in range(len(given)))})", body, scope)
+
+
+def _define(header: str, body: Sequence[str], scope: dict[str, Any]) -> Any:
+    scope = {**scope, "_DIFFERENT": DIFFERENT}
+    exec(compile("\n    ".join([f"def {header}:", *body]), "<cake replay>", "exec"), scope)
+    return scope[header.partition("(")[0]]

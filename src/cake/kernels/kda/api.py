@@ -160,7 +160,7 @@ def _v_first(state_v_first: bool, old_spelling: bool | None) -> bool:
         return state_v_first
     if state_v_first:
         raise ValueError("pass `state_v_first` or its old name `transpose_state_layout`, not both")
-    warnings.warn("`transpose_state_layout` is now called `state_v_first`", DeprecationWarning, stacklevel=4)
+    warnings.warn("`transpose_state_layout` is now called `state_v_first`", DeprecationWarning, stacklevel=5)
     return old_spelling
 
 
