@@ -21,12 +21,13 @@ def draw_shapes(
     drawn: list[Shape] = []
     seen = {tuple(shape[dim] for dim in family.dimensions) for shape in unlike}
     for _ in range(ATTEMPTS * count):
-        centre, shape = generator.choice(around) if around else None, {}
+        centre, sizes = generator.choice(around) if around else None, {}
         for dim in family.dimensions:
             low, high = (centre[dim] / SPREAD, centre[dim] * SPREAD) if centre else family.domain[dim]
             unit = family.multiples.get(dim, 1)
             size = math.exp(generator.uniform(math.log(max(low, 0.5)), math.log(max(high, 0.5))))
-            shape[dim] = round(size / unit) * unit
+            sizes[dim] = round(size / unit) * unit
+        shape = family.settle(sizes)
         if contains(family.domain, shape) and tuple(shape.values()) not in seen:
             seen.add(tuple(shape.values()))
             drawn.append(shape)
@@ -57,4 +58,4 @@ def _straddling(family: Family, shape: Shape, quantity: str, limit: int) -> Iter
     unit, others = family.multiples.get(dim, 1), max(1, value_of(quantity, {**shape, dim: 1}))
     below = limit // others // unit * unit
     if below <= 4 * shape[dim]:  # A bound that is the domain's own may be far from anything that was run.
-        yield from ({**shape, dim: size} for size in (below, below + unit))
+        yield from (family.settle({**shape, dim: size}) for size in (below, below + unit))

@@ -21,6 +21,9 @@ Box = Mapping[str, tuple[int, int]]
 """The least and the greatest value of some quantities."""
 
 FAMILIES = {
+    "attention": "cake.kernels.softmax_attention.family:FULL",
+    "attention-causal": "cake.kernels.softmax_attention.family:CAUSAL",
+    "fused-moe": "cake.kernels.moe.family:FUSED_MOE",
     "linear": "cake.kernels.small_batch.family:LINEAR",
     "kmeans-assign": "cake.kernels.clustering.family:ASSIGN",
     "knn": "cake.kernels.neighbors.family:KNN",
@@ -162,6 +165,8 @@ class Family:
     """What guards may test; by default, the dimensions."""
     multiples: Mapping[str, int] = field(default_factory=dict)
     """Dimensions that are only ever multiples of a number, for drawing shapes."""
+    settle: Callable[[Shape], Shape] = dict
+    """Makes a drawn shape possible, where some dimensions follow from others."""
     admits: Callable[[Route, Shape], bool] = lambda route, shape: True
     """Whether a route can, and might want to, run a shape. Where the table's route does not, the fallback runs."""
     table_path: Path | None = None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from cake.kernels.moe import schedules
+from cake.kernels.moe.family import FUSED_MOE
 from cake.kernels.moe.quantize import BLOCK
 from cake.runtime import arrays
 
@@ -30,6 +31,11 @@ def fused_moe(x: Any, w13: Any, w13_scale: Any, w2: Any, w2_scale: Any, topk_ids
     arrays.check(**given)
     if w2.ndim != 3 or 0 in w2.shape or w2.shape[1] % BLOCK or w2.shape[2] % BLOCK:
         raise ValueError(f"`w2` must be [E, H, F] with H and F multiples of {BLOCK}, not {tuple(w2.shape)}")
-    out = arrays.empty(x, x.shape)
-    schedules.fused_moe(*map(arrays.contiguous, given.values()), out)
+    if topk_ids.ndim != 2:
+        raise ValueError(f"`topk_ids` must be [T, R], not {tuple(topk_ids.shape)}")
+    out, (experts, hidden, features), (tokens, choices) = arrays.empty(x, x.shape), w2.shape, topk_ids.shape
+    schedule = schedules.fused_moe
+    if "wgmma" in arrays.target(x).features:
+        schedule = FUSED_MOE.choose(**schedules.sizes(tokens, hidden, features, experts, choices))
+    schedule(*map(arrays.contiguous, given.values()), out)
     return out

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from cake.kernels.softmax_attention import hopper, warp_mma
+from cake.kernels.softmax_attention import family, warp_mma
 from cake.runtime import arrays
 
 SMALLEST_SCALE = 1e-37
@@ -23,7 +23,7 @@ def attention(q: Any, k: Any, v: Any, *, causal: bool = False, scale: float | No
     if q.ndim != 4 or k.ndim != 4 or k.shape != v.shape or (q.shape[0], q.shape[3]) != (k.shape[0], k.shape[3]):
         given = ", ".join(str(tuple(array.shape)) for array in (q, k, v))
         raise ValueError(f"attention takes q of shape [B, H, T, D], and k and v of shape [B, G, S, D], not {given}")
-    (_, heads, _, d), (_, groups, s, _) = q.shape, k.shape
+    (batches, heads, t, d), (_, groups, s, _) = q.shape, k.shape
     if d not in (64, 128):
         raise ValueError(f"the head dimension must be 64 or 128, not {d}")
     if groups == 0 or heads % groups or s == 0:
@@ -34,7 +34,9 @@ def attention(q: Any, k: Any, v: Any, *, causal: bool = False, scale: float | No
     if not math.isfinite(scale):
         raise ValueError(f"`scale` must be finite, not {scale}")
     out = arrays.empty(q, q.shape)
-    schedule = hopper.attention if "wgmma" in arrays.target(q).features else warp_mma.attention
+    schedule = warp_mma.attention
+    if "wgmma" in arrays.target(q).features:
+        schedule = (family.CAUSAL if causal else family.FULL).choose(B=batches, H=heads, G=groups, T=t, S=s, D=d)
     schedule(
         *map(arrays.aligned, (q, k, v)), out, max(abs(scale), SMALLEST_SCALE), causal=bool(causal), negated=scale < 0
     )
