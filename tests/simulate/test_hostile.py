@@ -224,6 +224,28 @@ def test_S41_a_finite_stand_in_for_minus_infinity_beats_a_real_score():
     assert "`out[0, 0]` is 0, not 0.25" in found.message
 
 
+@cake.schedule(target="sm_90a")
+def against_copies(x: Tensor[bf16, 64, 128], row: Tensor[bf16, 1, 128], out: Out[f32, 64, 128]):
+    team, copies = cake.role("team"), cake.shared(bf16, (128, 128), swizzle=128)
+    cake.grid(1)
+    with team:
+        layout = cake.blocked(128, 128, run=8)
+        copies.store(row.load(layout.per_col, at=(0, 0)).broadcast_to(layout))
+        cake.fence()
+        team.sync()
+        sums = cake.zeros(f32, (64, 128))
+        cake.wgmma(sums, x.load(cake.fragment(64, 128, bf16), at=(0, 0)), copies.T)
+        cake.wgmma_wait(0)
+        out.store(sums, at=(0, 0))
+
+
+def test_equal_columns_of_a_product_tie_exactly():
+    x, out = np.random.default_rng(0).standard_normal((65, 128)).astype(bf16.storage), np.empty((64, 128), np.float32)
+    against_copies(x[:64], x[64:], out)
+    assert (out == out[:, :1]).all()
+    np.testing.assert_allclose(out[:, 0], x[:64].astype(float) @ x[64].astype(float), atol=1e-5)
+
+
 def test_an_element_that_nothing_wrote_is_not_hidden_by_what_the_output_held():
     scores = np.zeros((1, 40), np.float32)
     wanted = np.full((1, 40), 1 / 32, np.float32)

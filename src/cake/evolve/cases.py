@@ -130,7 +130,10 @@ def _difference(found: np.ndarray, expected: np.ndarray) -> str:
     with np.errstate(all="ignore"):
         gap = np.nan_to_num(abs(found.astype(np.float64) - expected), nan=np.inf)
     at = tuple(map(int, np.unravel_index(gap.argmax(), gap.shape)))
-    differing = "" if dtype_named(found.dtype.name).is_float else f"{np.count_nonzero(gap)} differ; "
+    differing = ""
+    if not dtype_named(found.dtype.name).is_float:  # Between indices, no gap is worse than another.
+        first = np.argwhere(gap)[:3].tolist()
+        at, differing = tuple(first[0]) if first else at, f"{np.count_nonzero(gap)} differ, first at {first}; "
     return (
         f"of {found.size} elements, {differing}{unwritten} were never written; "
         f"element {list(at)} is {float(found[at]):.6g} and should be {float(expected[at]):.6g}"

@@ -82,6 +82,11 @@ def as_multiplied(values: np.ndarray, dtype: DType) -> np.ndarray:
     return (values.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32) if dtype is tf32 else values
 
 
+def product_of(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Summed in float64, since BLAS orders each column's sum differently, and equal columns must give equal bits."""
+    return (a.astype(np.float64) @ b.astype(np.float64)).astype(np.float32)
+
+
 def tensor_work(rows: int, cols: int, depth: int, dtype: DType) -> float:
     return 2 * rows * cols * depth * dtype.bits / 16
 
@@ -118,7 +123,7 @@ class Mma(Instruction):
             as_multiplied(warp_matrices(threads.registers[value.name], layout_of(value)), value.dtype)
             for value in (self.a, self.b)
         )
-        product = warp_registers(a @ b.transpose(0, 2, 1), layout_of(self.target))
+        product = warp_registers(product_of(a, b.transpose(0, 2, 1)), layout_of(self.target))
         threads.update(self.target, threads.registers[self.target.name] + product)
 
     def emit(self, out: Writer) -> None:

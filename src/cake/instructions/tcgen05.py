@@ -163,9 +163,8 @@ class TensorMma(Instruction):
         def multiply() -> None:
             right = np.hstack([mma.as_multiplied(shared[index], self.b.dtype) for shared, index in rights])
             for (shared, index), (lanes, places) in zip(lefts, sums, strict=True):
-                lanes[places] = mma.as_multiplied(shared[index], self.a.dtype) @ right + (
-                    lanes[places] if accumulate else 0
-                )
+                product = mma.product_of(mma.as_multiplied(shared[index], self.a.dtype), right)
+                lanes[places] = lanes[places] + product if accumulate else product
 
         threads.enqueue(QUEUE, multiply, thread)
 

@@ -127,9 +127,8 @@ class Wgmma(Instruction):
             left = (
                 a_shared[a_index] if isinstance(a, View) else mma.warp_matrices(threads.registers[a.name], layout_of(a))
             )
-            product = mma.as_multiplied(left, a.dtype).reshape(-1, self.depth) @ mma.as_multiplied(
-                shared[b_index], self.b.dtype
-            )
+            right = mma.as_multiplied(shared[b_index], self.b.dtype)
+            product = mma.product_of(mma.as_multiplied(left, a.dtype).reshape(-1, self.depth), right)
             change = mma.warp_registers(product.reshape(threads.count // 32, -1, layout.cols), layout)
             change = np.negative(change) if self.negate else change
             threads.define(self.target, threads.registers[self.target.name] + change if accumulate else change)

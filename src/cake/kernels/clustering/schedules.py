@@ -2,7 +2,7 @@
 
 from cake.kernels.clustering import blackwell, warp_mma
 from cake.kernels.clustering.assign import assign
-from cake.kernels.clustering.exact import all_distances, assign_exact, own_distances, total, unit_weights
+from cake.kernels.clustering.exact import all_distances, assign_exact, total, unit_weights
 from cake.kernels.clustering.fused import assign_fused
 from cake.kernels.clustering.seeding import pick_rows, seeding_round
 from cake.kernels.clustering.update import update
@@ -15,7 +15,6 @@ SCHEDULES = [
     blackwell.assign,
     update,
     seeding_round,
-    own_distances,
     all_distances,
     total,
     unit_weights,
