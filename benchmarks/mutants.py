@@ -42,14 +42,17 @@ VERSION = 1
 TIMINGS = ["late", *range(8)]
 TIMINGS_IF_REFUSED = 5
 """A refused mutant only needs simulating to say whether the refusal was needed."""
-CPU_SECONDS = 60
-"""A mutant whose simulation takes longer counts as stuck."""
+PATIENCE = 20
+"""A mutant counts as stuck if its simulations take this many times as long as the unchanged kernel's."""
 MAX_STATIC = 256
 INPUTS = {
     "kda-prefill": lambda shape: {"offsets": np.linspace(0, shape["T"], shape["BOUNDS"]).astype(int)},
     "kmeans-update": lambda shape: {"labels": np.arange(shape["N"]) ** 2 % shape["K"]},
 }
 """For schedules that have no workload, and that would skip most of their work on integers that are all zero."""
+
+SHAPES = {"knn": {"B": 1, "Q": 3, "M": 900, "K": 10}, "kda-prefill-batch": {"B": 1, "T": 400, "H": 1}}
+"""In place of what `small_shape` finds: a block for each of 128 queries, and too few chunks to go round the ring."""
 
 
 class Unusable(Exception):
@@ -99,7 +102,7 @@ class Subject:
                 raise Unusable("it has no synchronization")
             if (verdict := check(self.program).verdict) == "error":
                 raise Unusable("the verifier refuses it unchanged")
-            self.shape = self.shape or small_shape(self.program, self.inputs)
+            self.shape = SHAPES.get(self.name) or self.shape or small_shape(self.program, self.inputs)
             self.arguments = random_arguments(self.program, self.shape, self.inputs)
             WatchedLaunch(self.program, self.arguments, SM_COUNT, "late").run()
         except (ScheduleError, ValueError) as problem:
@@ -121,8 +124,10 @@ class Judge:
             before.arrays.get(each.name, item) for each, item in zip(self._alone(program).arguments, given, strict=True)
         ]
         first, *others = (WatchedLaunch(self._alone(program), self.arguments, SM_COUNT, each) for each in TIMINGS[:4])
+        began = time.process_time()
         for run in (first, *others):
             run.run()
+        self.seconds = (time.process_time() - began) / 4
         # What atomics put in order differs between timings without being wrong.
         self.expected = {
             name: first.arrays[name]
@@ -146,7 +151,7 @@ class Judge:
             raise TimeoutError
 
         signal.signal(signal.SIGVTALRM, give_up)
-        signal.setitimer(signal.ITIMER_VIRTUAL, CPU_SECONDS)
+        signal.setitimer(signal.ITIMER_VIRTUAL, PATIENCE * (1 + self.seconds * len(timings)))
         try:
             found = first_failure(
                 self._alone(mutant), self.arguments, self.expected, choices=timings, sm_count=SM_COUNT

@@ -83,6 +83,19 @@ def kda():
     yield from variants("kda", decode, shapes, grid(held=(4, 16), warps=(2, 8)), absent=("offsets", "slots", "pages"))
 
 
+def others():
+    """Kernels of other kinds, whose times played no part in the model's design."""
+    from cake.kernels.small_batch.direct import direct
+    from cake.kernels.small_batch.split import split
+    from cake.kernels.softmax_attention.hopper import attention
+
+    shapes = [{"B": b, "T": t, "S": t, "D": d} for b, t, d in [(2, 4096, 128), (8, 1024, 64)]]
+    yield from variants("others", attention, shapes, grid(keys=(64, 128, 176), take_turns=(False, True)))
+    shapes = [dict(zip("MNK", size, strict=True)) for size in [(8, 4096, 4096), (64, 2048, 8192)]]
+    yield from variants("others", split, shapes, grid(batch=(16, 64), blocks=(1, 2, 4), stages=(2, 5)))
+    yield from variants("others", direct, shapes, grid(warps=(2, 4, 16), depth=(32, 128)))
+
+
 def faults():
     def plan(cause, variant, shape, parameters):
         return [Measurement("faults", cause, variant, slowed.trace(shape, parameters=parameters))]
@@ -99,7 +112,7 @@ def micro():
     return [partial(plan, *pair) for pair in microbenchmarks("sm_90a").items()]
 
 
-FAMILIES = {family.__name__: family for family in (micro, gemm, assign, faults, knn, kda)}
+FAMILIES = {family.__name__: family for family in (micro, gemm, assign, faults, knn, kda, others)}
 
 
 PLANS = []

@@ -26,10 +26,10 @@ def through_shared(
     team = one_team(4)
     with team:
         layout = cake.blocked(64, 128, run=16 // x.dtype.size, across=8)
-        buffer.store(x.load(layout, at=(0, 0), mask=cake.row_index(layout) != 3, other=7))
+        buffer.store(x.load(layout, at=(0, 0), mask=cake.row_index(layout) != 3, other=7, streaming=swizzle == 128))
         team.sync()
         for start in cake.range(0, 128, 32):
-            out.store(buffer.cols(start, 32).load(cake.fragment(64, 32)).T, at=(start, 0))
+            out.store(buffer.cols(start, 32).load(cake.fragment(64, 32)).T, at=(start, 0), streaming=swizzle == 128)
 
 
 @example(

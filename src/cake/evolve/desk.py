@@ -18,7 +18,8 @@ def describe_findings(findings: Iterable[Finding], source: str) -> list[str]:
 
 
 def describe_screening(result: Screening | Entry, source: str) -> str:
-    lines = [*describe_findings(result.findings, source), f"status: {result.status}"]
+    checked = result.checked if isinstance(result, Screening) else []
+    lines = [*describe_findings(result.findings, source), *checked, f"status: {result.status}"]
     lines += [f"verifier: {result.verdict}"] * bool(result.verdict)
     if result.estimate_us:
         lines.append(f"estimate, not measured: {result.estimate_us:.1f} us, limited by {result.bottleneck}")

@@ -93,6 +93,8 @@ class Screening:
     estimate_us: float | None = None
     bottleneck: str = ""
     compiled: bool = False
+    checked: list[str] = field(default_factory=list)
+    """What was done, in words, for a dry run to show. It is not stored."""
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from cake.ir.launch import Symbols, bind
 from cake.ir.program import Program
 from cake.ir.resources import Tensor
 from cake.ir.serialize import to_json
-from cake.runtime.compiler import ToolError, compile_program
+from cake.runtime.compiler import Compiled, ToolError, compile_program
 from cake.runtime.memory import dense_strides
 from cake.simulate.run import simulate
 from cake.targets import target_named
@@ -62,11 +62,17 @@ def _screen_schedule(setup: Setup, candidate: Candidate, result: Screening) -> N
         result.verdict = max(result.verdict, report.verdict, key=["", "proved", "bounded", "incomplete", "error"].index)
         _keep(result, "verify", report.diagnostics)
     for program, shape in zip(small, workload.small_shapes, strict=True):
-        simulate_cases(workload, program, shape)
+        error = simulate_cases(workload, program, shape)
+        result.checked.append(
+            f"simulated at {_spelled(shape)} on new {', '.join(workload.inputs)} inputs: "
+            f"the error is {error:.3g}, of {workload.tolerance:.3g} allowed"
+        )
     _estimate(timed, setup.harness, result)
     result.compiled = True
     try:
-        _keep(result, "compile", compile_program(timed, check=False).diagnostics, "verifier")
+        compiled = compile_program(timed, check=False)
+        result.checked += _usage(compiled, workload.shape)
+        _keep(result, "compile", compiled.diagnostics, "verifier")
     except ScheduleError as refusal:
         _keep(result, "compile", refusal.diagnostics, "verifier")
 
@@ -76,8 +82,21 @@ def _screen_cuda(setup: Setup, candidate: Candidate, result: Screening) -> None:
     for shape in (workload.shape, *workload.small_shapes):
         compiled, _ = direct_cuda.build(candidate.source, workload, shape, target_named(workload.target).sm_count)
         result.compiled = True
+        result.checked += _usage(compiled, shape)
         if shape is workload.shape:
             _keep(result, "compile", compiled.diagnostics)
+    result.checked.append("nothing was run, verified or estimated: only a GPU can check CUDA")
+
+
+def _spelled(shape: Shape) -> str:
+    return ",".join(f"{dim}={size}" for dim, size in shape.items())
+
+
+def _usage(compiled: Compiled, shape: Shape) -> list[str]:
+    return [
+        f"compiled {name} at {_spelled(shape)}: {used.registers} registers, {used.spill_store_bytes} bytes spilled"
+        for name, used in compiled.usage.items()
+    ]
 
 
 def _keep(result: Screening, stage: Stage, diagnostics: Iterable[Diagnostic], route: Route = "candidate") -> None:
@@ -107,7 +126,9 @@ def bind_contract(workload: Workload, program: Program, shape: Shape, sm_count: 
         raise Refusal(Finding("contract", "signature", str(problem), fix=fix)) from None
 
 
-def simulate_cases(workload: Workload, program: Program, shape: Shape) -> None:
+def simulate_cases(workload: Workload, program: Program, shape: Shape) -> float:
+    """The worst error, if every case keeps the contract."""
+    worst = 0.0
     for turn, distribution in enumerate(workload.inputs):
         case = make_case(workload, distribution, shape)
         buffers = case.buffers("host")
@@ -119,7 +140,8 @@ def simulate_cases(workload: Workload, program: Program, shape: Shape) -> None:
         except Exception as fault:
             message = f"{type(fault).__name__}: {fault}, with {case}"
             raise Refusal(Finding("simulate", "fault", message, route="verifier")) from None
-        case.judge(buffers, "simulate")
+        worst = max(worst, case.judge(buffers, "simulate"))
+    return worst
 
 
 def _estimate(program: Program, harness: Harness, result: Screening) -> None:

@@ -191,7 +191,7 @@ class Run:
 
     def screened(self, id: int, screening: Screening) -> None:
         row = {**vars(screening), "screened": time.time()}
-        findings, programs = row.pop("findings"), row.pop("programs")
+        findings, programs, _ = map(row.pop, ("findings", "programs", "checked"))
         with self._db:
             columns = ", ".join(f"{name} = ?" for name in row)
             self._db.execute(f"UPDATE candidates SET {columns} WHERE id = ?", (*map(_column, row.values()), id))

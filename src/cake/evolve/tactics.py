@@ -89,7 +89,8 @@ BUILT_IN = (
     ),
     Tactic(
         name="stream-once",
-        advice="Load what is read only once with evict-first, which leaves L2 to what is reused.",
+        advice="Load what is read only once with evict-first (`streaming`, outside TMA), which leaves L2 to what is "
+        "reused.",
         call="tma_load",
         argument="evict",
         value='"first"',

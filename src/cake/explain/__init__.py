@@ -57,7 +57,8 @@ def explanations() -> dict[str, Explanation]:
 def explain(code: str) -> Explanation:
     known, code = explanations(), code.strip().strip("[]").upper()
     if code not in known:
-        raise ValueError(f"there is no code {code!r}: `cake explain` lists them all")
+        worded = ". The evaluator's findings, such as `wrong-values`, say all in their message" * (len(code) > 4)
+        raise ValueError(f"there is no code {code!r}: `cake explain` lists them all{worded}")
     return known[code]
 
 

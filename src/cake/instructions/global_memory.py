@@ -107,6 +107,10 @@ def _emit_each(
         out.each(data.slots // length, lambda i: f"if ({nth(i)[0]}) {statement(i, nth(i)[1])}")
 
 
+def _space(streaming: bool) -> str:
+    return "global.cs" if streaming else "global"
+
+
 def _cost(window: Window, data: Value, mask: Expr) -> dict[str, float]:
     count = data.slots / global_vector_length(window, data, mask, lambda *_: True)
     return {"memory": count, "alu": 2 + count}
@@ -116,7 +120,8 @@ def _cost(window: Window, data: Value, mask: Expr) -> dict[str, float]:
 class LoadGlobal(Instruction):
     """Read a tile or a scalar. Elements outside the tensor or the mask get `other`.
 
-    `coherent` bypasses the multiprocessor's cache, for data that other blocks of this launch write.
+    `coherent` bypasses the multiprocessor's cache, for data that other blocks of this launch write. `streaming` lines
+    are the first to be evicted, for data that is used once.
     """
 
     result: Value
@@ -124,8 +129,10 @@ class LoadGlobal(Instruction):
     other: Expr
     mask: Expr = TRUE
     coherent: bool = False
+    streaming: bool = False
 
     def check(self) -> None:
+        require(not (self.coherent and self.streaming), TYPE, "a load cannot be both coherent and streaming")
         check_global_access(self.window, self.result, self.mask)
         require(self.other.dtype is self.result.dtype, TYPE, f"`other` must be {self.result.dtype}")
         check_broadcast(self.other, self.result.layout)
@@ -142,7 +149,7 @@ class LoadGlobal(Instruction):
 
     def emit(self, out: Writer) -> None:
         length = global_vector_length(self.window, self.result, self.mask, out.facts.divides)
-        space = "relaxed.gpu.global" if self.coherent else "global"
+        space = "relaxed.gpu.global" if self.coherent else _space(self.streaming)
         out.compute(self.result, self.other, declare=True)
         if self.result.slots == 1 or length * self.result.dtype.bits >= 32:
             self._emit_loads(out, space, self.result, length)
@@ -174,6 +181,7 @@ class StoreGlobal(Instruction):
     window: Window
     source: Value
     mask: Expr = TRUE
+    streaming: bool = False
 
     def check(self) -> None:
         check_global_access(self.window, self.source, self.mask)
@@ -193,7 +201,7 @@ class StoreGlobal(Instruction):
             self.source,
             self.mask,
             length,
-            lambda i, at: access.store_text(out, "global", self.source, length, i, at),
+            lambda i, at: access.store_text(out, _space(self.streaming), self.source, length, i, at),
             writes=True,
         )
 

@@ -101,7 +101,8 @@ def _branch(condition: Expr, rare: bool = False, **changes: Any) -> Iterator[Non
 def when(condition: Any, *, rare: bool = False) -> AbstractContextManager[None]:
     """`with cake.when(x > 0):` runs its body in the threads where the condition holds.
 
-    A `rare` body is compiled out of the way, and left out of estimates if the condition depends on data.
+    ptxas predicates a body of a few instructions and branches around a longer one. A `rare` body is compiled out of
+    the way, and left out of estimates if the condition depends on data.
     """
     return _branch(as_expr(condition), rare)
 
@@ -241,7 +242,10 @@ def grid(*sizes: Any) -> Any:
 
 
 def persistent(count: Any) -> Range:
-    """Declare `blocks_per_sm` blocks for each multiprocessor, and loop over this cluster's share of `count` items."""
+    """In place of `cake.grid`: declare `blocks_per_sm` blocks for each multiprocessor, and share out `count` items.
+
+    Cluster c of n loops over items c, c + n, and so on. Several roles may each loop over the one result.
+    """
     trace = tracer.kernel()
     size = Const(trace.cluster)
     resident = apply("max", apply("floordiv", apply("mul", SMS, Const(trace.blocks_per_sm)), size), ONE)

@@ -66,6 +66,7 @@ class Tensor(metaclass=_Annotating):
         mask: Any = True,
         other: Any = 0,
         coherent: bool = False,
+        streaming: bool = False,
     ) -> Any:
         """Read a tile or, without a layout, a scalar. Elements outside the tensor or the mask are `other`."""
         result = tracer.new_value(self.dtype, None if layout is None else as_layout(layout))
@@ -76,13 +77,15 @@ class Tensor(metaclass=_Annotating):
             as_expr(other, self.dtype),
             as_expr(mask, boolean),
             coherent,
+            streaming,
         )
         return handle(result)
 
-    def store(self, value: Any, *, at: Any, axes: Axes = None, mask: Any = True) -> None:
-        """Write a tile or a scalar."""
+    def store(self, value: Any, *, at: Any, axes: Axes = None, mask: Any = True, streaming: bool = False) -> None:
+        """Write a tile or a scalar. `streaming` lines are the first to be evicted from the caches."""
         source = as_value(value, self.dtype)
-        tracer.emit(StoreGlobal, self.window(at, (source.layout or SCALAR).shape, axes), source, as_expr(mask, boolean))
+        window = self.window(at, (source.layout or SCALAR).shape, axes)
+        tracer.emit(StoreGlobal, window, source, as_expr(mask, boolean), streaming)
 
     def atomic(self, op: str, value: Any, *, at: Any, axes: Axes = None, mask: Any = True, fetch: bool = False) -> Any:
         """Combine with `add`, `min`, `max`, `and`, `or`, `xor` or `exch`. With `fetch`, give the old values."""

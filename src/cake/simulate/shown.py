@@ -26,6 +26,8 @@ class Shown:
         present = self.value.compressed()
         agree = self.value.ndim == 1 and len(np.unique(present)) == 1
         body = f" {present[0]!s}" if agree else f"\n{self.value if np.ma.is_masked(self.value) else self.value.data}"
+        if not agree and self.value.ndim == 1 and np.ma.is_masked(self.value):
+            body = " " + ", ".join(f"thread {at}: {self.value[at]!s}" for at in np.flatnonzero(~self.value.mask))
         return f"{self.where}: block {self.block} {self.role}[{self.copy}]: {self.label} ={body}"
 
 

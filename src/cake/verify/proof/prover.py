@@ -22,6 +22,7 @@ from cake.verify.rules import Subject
 _PRECISIONS = (Precision(), Precision(thorough=True, window=2), Precision(unroll=256, window=6, thorough=True))
 _QUICK_WITNESSES = 4
 _RETRIES = 4
+_BOUNDING_AN_INDEX = "make its range plain, as `counter % 2` or `cake.minimum` do, or state it with `cake.assume`"
 
 
 @dataclass
@@ -100,7 +101,7 @@ class Prover:
                 found,
                 code=codes.NOT_PROVED,
                 message=f"no small launch shows it, but it could not be ruled out that {found.message}",
-                fix="",
+                fix=_BOUNDING_AN_INDEX if found.code is codes.OUT_OF_BOUNDS else "",
             )
         if isinstance(obstacle, Unanalyzable):
             return Diagnostic(codes.NOT_PROVED, f"the induction stopped: {obstacle.what}", obstacle.where)
