@@ -1,7 +1,7 @@
 """Mutation testing of the verifier, over every schedule in the library.
 
     python benchmarks/mutants.py --results mutants.jsonl            # on the CPU; exits 1 if a wrong mutant is accepted
-    python benchmarks/mutants.py --results mutants.jsonl --gpu 60   # then run 60 of the proved ones on a GPU
+    python benchmarks/mutants.py --results mutants.jsonl --gpu 60   # then run 60 of the proved ones on an H100
 
 The hostile simulator judges each mutant, independently of the verifier. A second run with the same results file
 verifies everything again, and simulates only the mutants that are new.
@@ -305,7 +305,8 @@ def gpu_references(subject, shape):
 
 def on_gpu(options):
     rows = [row for row in read_rows(options.results) if (row["verdict"], row["simulator"]) == ("proved", "right")]
-    rows = [row for row in rows if row["schedule"] in (options.only or catalog.schedules())]
+    on_hopper = [name for name, schedule in catalog.schedules().items() if schedule.targets[0] == "sm_90a"]
+    rows = [row for row in rows if row["schedule"] in (options.only or on_hopper)]
     rows = random.Random(options.seed).sample(rows, min(options.gpu, len(rows)))
     with multiprocessing.get_context("fork").Pool() as pool:
         mutants = pool.map(proved_again, rows, chunksize=1)
