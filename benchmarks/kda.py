@@ -1,4 +1,4 @@
-"""Kimi Delta Attention: `python benchmarks/kda.py [prefill] [decode] [accuracy]`. Needs an H100 and torch.
+"""Kimi Delta Attention: `python benchmarks/kda.py [host] [prefill] [decode] [accuracy]`. Needs an H100 and torch.
 
 Decode is timed in turn with FLA's. Prefill is timed in turn with FlashKDA where that is installed, and with FLA under
 `--fla-prefill`, whose first call autotunes for minutes; otherwise their recorded times stand in, marked with *.
@@ -72,21 +72,36 @@ def prefill(with_fla: bool) -> None:
         print(f"prefill against {peer}: geometric mean {geometric_mean(found):.2f}x over {len(found)} shapes")
 
 
-def decode() -> None:
+def decode_calls(batch: int, v_first: bool = True) -> tuple[dict[str, Any], dict[str, Callable[[], Any]]]:
+    case = {**draw(batch, 1, 32), **FUSED, "state_v_first": v_first}
+    case["dt_bias"] = case["dt_bias"].flatten()
     kernels = {"CAKE": fused_recurrent_kda, "FLA": import_module("fla.ops.kda").fused_recurrent_kda}
+    return case, {name: partial(kernel, **case, output_final_state=True) for name, kernel in kernels.items()}
+
+
+def host() -> None:
+    """This must come first: once the profiler has run, every launch costs the host more."""
+    for batch in (1, 32, 256):
+        case, calls = decode_calls(batch)
+        slots, out = torch.arange(batch, device="cuda", dtype=torch.int32), torch.empty_like(case["v"])
+        calls["CAKE, in place"] = partial(fused_recurrent_kda, **case, ssm_state_indices=slots, out=out)
+        for call in [*calls.values()] * 3:
+            call()
+        times = "; ".join(f"{name} {host_time(call, repeats=11):.1f}" for name, call in calls.items())
+        print(f"decode on the host, batch {batch}, in us: {times}")
+
+
+def decode() -> None:
     for v_first in (True, False):
         gains = []
         for batch in (1, 32, 256):
-            case = {**draw(batch, 1, 32), **FUSED, "state_v_first": v_first}
-            case["dt_bias"] = case["dt_bias"].flatten()
-            calls = {name: partial(kernel, **case, output_final_state=True) for name, kernel in kernels.items()}
+            case, calls = decode_calls(batch, v_first)
             error = max(map(relative_l2, calls["CAKE"](), recurrence(**case)))
             ours, peer = measure(calls, repeats=15).values()
-            host = [host_time(call, burst=20, repeats=7) for call in calls.values()]
             gains.append(peer.gpu_us / ours.gpu_us)
             print(
                 f"decode, state_v_first={v_first}, batch {batch}: {ours.gpu_us:.1f} us against FLA's {peer.gpu_us:.1f} "
-                f"({gains[-1]:.2f}x); on the host {host[0]:.1f} against {host[1]:.1f}; error {error:.1e}"
+                f"({gains[-1]:.2f}x); error {error:.1e}"
             )
         print(f"decode against FLA, state_v_first={v_first}: geometric mean {geometric_mean(gains):.2f}x")
 
@@ -110,10 +125,10 @@ def accuracy(tokens: int = 32768, heads: int = 2) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["prefill", "decode", "accuracy"])
+    parser.add_argument("parts", nargs="*", default=["host", "prefill", "decode", "accuracy"])
     parser.add_argument("--fla-prefill", action="store_true")
     arguments = parser.parse_args()
-    parts = {"prefill": partial(prefill, arguments.fla_prefill), "decode": decode, "accuracy": accuracy}
+    parts = {"host": host, "prefill": partial(prefill, arguments.fla_prefill), "decode": decode, "accuracy": accuracy}
     if not set(arguments.parts) <= set(parts):
         parser.error(f"the parts are {', '.join(parts)}")
     print(torch.cuda.get_device_name())

@@ -34,7 +34,7 @@ class Definition:
         name: str | None = None,
         static: Sequence[str] = (),
         example: Mapping[str, int | float] | None = None,
-        blocks_per_sm: int = 1,
+        blocks_per_sm: int | str = 1,
         dependent: bool = False,
     ) -> None:
         self.function, self.is_program = function, is_program
@@ -156,7 +156,8 @@ class Definition:
         if self.is_program:
             returned = self.function(*handles, **parameters)
         else:
-            with KernelTrace(self.name, self.where, self.blocks_per_sm, self.dependent):
+            resident = self.blocks_per_sm if isinstance(self.blocks_per_sm, int) else parameters[self.blocks_per_sm]
+            with KernelTrace(self.name, self.where, resident, self.dependent):
                 returned = self.function(*handles, **parameters)
         require(
             returned is None, DECLARATION, f"`{self.name}` returns a value", "write results to an `Out[...]` argument"

@@ -44,11 +44,11 @@ def assign_biased(
     *,
     teams: int = 3,
     width: int = 128,
-    stages: int = 3,
+    stages: int = 4,
     blocks: int = 1,
     take_turns: bool = True,
-    strips: int = 2,
-    group: int = 0,
+    strips: int = 1,
+    group: int = 16,
 ) -> None:
     """Each team of four warps takes `strips` x 64 points, and `width` centroids at a time stream past them."""
     (batches, n, d), k = x.shape, centroids.shape[1]
@@ -135,11 +135,11 @@ def assign(
     *,
     teams: int = tune(3, 2, 1),
     width: int = tune(128, 64),
-    stages: int = tune(3, 2, 4),
+    stages: int = tune(4, 3, 2),
     blocks: int = tune(1, 2),
     take_turns: bool = tune(True, False),
-    strips: int = tune(2, 1),
-    group: int = tune(0, 16, 8),
+    strips: int = tune(1, 2),
+    group: int = tune(16, 8, 0),
 ) -> None:
     """The index of each point's nearest centroid."""
     bias = cake.scratch(f32, (x.shape[0], cake.cdiv(centroids.shape[1], width) * width))

@@ -5,7 +5,10 @@ from pathlib import Path
 from cake.kernels.dispatch import Family, Route
 from cake.kernels.moe.schedules import fused_moe, sizes
 
-ROUTES = [Route(fused_moe.name, {"group": group, "stages": stages}) for group in (16, 32) for stages in (5, 4)]
+ROUTES = [
+    Route(fused_moe.name, {"group": group, "crowd": crowd, "stages": stages})
+    for group, crowd, stages in [(16, 2, 2), (16, 1, 5), (32, 1, 5)]
+]
 LEAST, MOST = sizes(1, 7168, 256, 257, 9), sizes(512, 7168, 512, 257, 9)
 
 FUSED_MOE = Family(

@@ -12,7 +12,7 @@ from cake.kernels.moe.quantize import BLOCK, quantize
 from cake.kernels.moe.routing import F2, F2B, FB, HB, SIZE, E, F, G, H, R, T
 
 
-@cake.schedule(target="sm_90a", static=[H, F, SIZE], dependent=True)
+@cake.schedule(target="sm_90a", static=[H, F, SIZE], blocks_per_sm="crowd", dependent=True)
 def experts(
     x: Tensor[e4m3, T, H],
     x_scale: Tensor[f32, T, HB],
@@ -26,7 +26,8 @@ def experts(
     total: Tensor[i32, 1],
     sums: InOut[f32, T, H],
     *,
-    stages: int = 5,
+    stages: int = 2,
+    crowd: int = 2,
 ) -> None:
     (_, hidden, features), size, choices = w2.shape, members.shape[1], route_weights.shape[1]
     slices = features // BLOCK
@@ -41,10 +42,10 @@ def experts(
     x_scales = tokens.buffer(f32, (2, span * size))
     peaks = cake.shared(f32, (8, size))
     down_scales = cake.shared(f32, cake.cdiv(hidden, 2 * BLOCK) * 2)
-    block = cake.grid(cake.sm_count())
+    block = cake.grid(crowd * cake.sm_count())
     cake.grid_wait()
     cake.launch_dependents()
-    items = cake.range(block, total[0] * slices, cake.sm_count())
+    items = cake.range(block, total[0] * slices, crowd * cake.sm_count())
     blocks = hidden // BLOCK
     stretches, pieces = cake.range(0, blocks, span), cake.range(0, hidden, 2 * BLOCK)
 
