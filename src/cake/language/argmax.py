@@ -8,7 +8,7 @@ from typing import Any
 from cake.ir.diagnostics import SHAPE, require
 from cake.ir.dtypes import f32, i32
 from cake.ir.layout import Layout
-from cake.language.functions import indicator, maximum, where
+from cake.language.functions import indicator, maximum, minimum, where
 from cake.language.tiles import col_index, from_regs, full, zeros
 from cake.language.values import Tile, finished, lane_bits, shuffle
 
@@ -63,7 +63,7 @@ class KeepingArgmax:
         self._layout = layout.resized(1, group * layout.across)
         partial = self._layout.with_extent(1, "partial")
         self.best, self._start = full(f32, partial, -math.inf), zeros(i32, partial)
-        self._kept = full(f32, self._layout, -math.inf)
+        self._kept, self._second = full(f32, self._layout, -math.inf), full(f32, partial, -math.inf)
 
     def update(self, tile: Tile, first_col: Any) -> None:
         for start in range(0, tile.shape[1], self._layout.cols):
@@ -73,17 +73,24 @@ class KeepingArgmax:
             # An addition can be predicated on the FMA pipe, where a select would share one with the maxima.
             self._kept.set(where(better.broadcast_to(self._layout), part + 0.0, self._kept))
             self._start.set(where(better, first_col + start, self._start))
+            self._second.set(maximum(self._second, minimum(top, self.best)))
             self.best.set(maximum(top, self.best))
 
     @property
     def state(self) -> tuple[Tile, ...]:
-        return self.best, self._start, self._kept
+        return self.best, self._start, self._kept, self._second
 
     def result(self) -> tuple[Tile, Tile]:
         layout, count = self._layout, self._layout.per_col.slots
         places = from_regs(i32, layout.per_col, range(count))
         nth = where(self._kept == self.best.broadcast_to(layout), places, count).fold("min", 1)
         return _across_lanes(layout, self.best, self._start, nth)
+
+    def has_rival(self, floor: Tile) -> Tile:
+        """Whether a row has at least two values from its `floor` upwards."""
+        floor = floor.relabel(self.best.layout)
+        close = where(self._kept >= floor.broadcast_to(self._layout), 1.0, 0.0).fold("add", 1)
+        return (close + where(self._second >= floor, 1.0, 0.0)).across_lanes("add") > 1
 
 
 def _across_lanes(layout: Layout, best: Tile, start: Tile, nth: Tile) -> tuple[Tile, Tile]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import cake
 from cake import Out, Strided, Tensor, bf16, f16, f32, i32, tune
+from cake.kernels.clustering.fused import settled
 from cake.kernels.turns import Turns
 from cake.language.argmax import KeepingArgmax
 from cake.targets import targets_with
@@ -48,7 +49,7 @@ def assign_biased(
     blocks: int = 1,
     take_turns: bool = True,
     strips: int = 1,
-    group: int = 16,
+    group: int = 8,
 ) -> None:
     """Each team of four warps takes `strips` x 64 points, and `width` centroids at a time stream past them."""
     (batches, n, d), k = x.shape, centroids.shape[1]
@@ -93,7 +94,7 @@ def assign_biased(
         layout, rows = cake.fragment(64, width), [64 * (strips * me + strip) for strip in range(strips)]
         for tile in tiles:
             batch, first = corner(tile)
-            nearest = [KeepingArgmax(layout, group) if group and d <= 128 else cake.RunningArgmax(layout) for _ in rows]
+            nearest = [KeepingArgmax(layout, min(group, width // 4) if d <= 128 else 4 if resident else 2) for _ in rows]
             if resident:
                 held = x_ring.wait()
                 operands = [x_tile[held].rows(row, 64).cols(0, used).ldmatrix() for row in rows]
@@ -124,7 +125,8 @@ def assign_biased(
                     for scores, found in zip(sums, nearest, strict=True):
                         found.update(scores, base)
             for row, found in zip(rows, nearest, strict=True):
-                labels.store(found.result()[1], at=(batch, first + row))
+                own_row, label = settled(x, centroids, batch, first + row, found)
+                labels[batch, own_row] = label
 
 
 @cake.program(target="sm_90a", name="kmeans-assign", static=[D], example=EXAMPLE)
@@ -139,7 +141,7 @@ def assign(
     blocks: int = tune(1, 2),
     take_turns: bool = tune(True, False),
     strips: int = tune(1, 2),
-    group: int = tune(16, 8, 0),
+    group: int = tune(8, 16, 4),
 ) -> None:
     """The index of each point's nearest centroid."""
     bias = cake.scratch(f32, (x.shape[0], cake.cdiv(centroids.shape[1], width) * width))

@@ -9,7 +9,8 @@ from typing import Any
 
 import cake
 from cake import Layout, Out, Strided, Tensor, Tile, View, bf16, f16, f32, i32, tune
-from cake.kernels.clustering.exact import STRIPES, nearest_by_warp, require_whole_vectors, stripe_bit
+from cake.kernels.clustering.exact import STRIPES, distances, nearest_by_warp, require_whole_vectors, stripe_bit
+from cake.language.argmax import KeepingArgmax
 
 B, N, K, D, PARTS = cake.dims("B N K D S")
 Half = cake.OneOf(bf16, f16)
@@ -77,6 +78,22 @@ def settle(x: Tensor, centroids: Tensor, batch: Any, row: Any, guess: Any, suspe
             label.set(cake.where(cake.lane() == owner, exact, label))
             pending &= cake.ballot(cake.lane() < owner)
     return label
+
+
+def settled(x: Tensor, centroids: Tensor, batch: Any, first: Any, found: KeepingArgmax) -> tuple[Any, Any]:
+    """Each lane's row, of 64 from `first`, and its `l2` label. It needs the points' norms only where there is doubt."""
+    (n, d), turn, (best, col) = x.shape[1:], cake.lane() % 4, found.result()
+    error, share = uncertainty(1.0, cake.var(d), "l2")
+    # A score that matters exceeds a share of the squared norm, and so bounds it.
+    rivalled = found.has_rival(best - best * (error / cake.maximum(share, 0.01))).to(i32)
+    best, col, rivalled, row = (
+        cake.where(turn == 0, *pair.regs) for pair in (best, col, rivalled, first + cake.row_index(best.layout))
+    )
+    row, label = cake.where(turn < 2, row, n), cake.var(col)
+    with cake.when(cake.ballot((rivalled != 0) & (best > 0)) != 0, rare=True):
+        square = -distances(x, x, batch, [row], row, 1, "dot")[0].regs[0].to(f32)
+        label.set(settle(x, centroids, batch, row, col, cake.where(best > share * square, -rivalled, 0), "l2"))
+    return row, label
 
 
 def fill(view: View, tensor: Tensor, at: tuple[Any, Any, Any], slot: Any, aligned: bool) -> None:

@@ -9,7 +9,7 @@ ROUTES = [
     Route(fused_moe.name, {"group": group, "crowd": crowd, "stages": stages})
     for group, crowd, stages in [(16, 2, 2), (16, 1, 5), (32, 1, 5)]
 ]
-LEAST, MOST = sizes(1, 7168, 256, 257, 9), sizes(512, 7168, 512, 257, 9)
+LEAST, MOST = sizes(1, 7168, 256, 257, 9), sizes(256, 7168, 512, 257, 9)
 
 FUSED_MOE = Family(
     name=fused_moe.name,
