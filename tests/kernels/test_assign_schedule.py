@@ -43,7 +43,7 @@ def test_tuning_does_not_change_the_labels(parameter):
         np.testing.assert_array_equal(labels_of(x, centroids, **{parameter: choice}), nearest(x, centroids))
 
 
-@pytest.mark.parametrize("group", [0, 16])
+@pytest.mark.parametrize("group", [4, 16])
 def test_nan_never_wins_and_never_gives_a_label_out_of_range(group):
     x, centroids = whole_numbers(64, 5, 16)
     wanted = 1 + nearest(x, centroids[:, 1:])

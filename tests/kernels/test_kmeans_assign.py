@@ -3,6 +3,8 @@ import numpy as np
 import pytest
 
 from cake.kernels import kmeans_assign
+from cake.kernels.clustering import blackwell, warp_mma
+from cake.kernels.clustering.assign import assign
 from cake.kernels.clustering.family import ASSIGN
 from cake.kernels.clustering.fused import assign_fused
 from cake.simulate.run import simulate
@@ -61,17 +63,27 @@ def test_data_far_from_the_origin(dtype, metric):
     assert_nearest(kmeans_assign(x, centroids, metric=metric), x, centroids, metric)
 
 
-@pytest.mark.parametrize("split", [False, True])
-def test_a_close_rival_is_noticed_wherever_it_lies(split):
+@pytest.mark.parametrize(
+    ("schedule", "d", "parameters"),
+    [
+        *((assign_fused, 8, {"split": split}) for split in (False, True)),
+        *((assign, d, {}) for d in (8, 136, 264)),
+        (warp_mma.assign, 8, {}),
+        (blackwell.assign, 8, {}),
+    ],
+    ids=lambda given: getattr(given, "name", str(given)),
+)
+def test_a_close_rival_is_noticed_wherever_it_lies(schedule, d, parameters):
     """Rounding ties the scores of two centroids, of which the later is nearer."""
-    pairs = [(0, 1), (2, 10), (3, 4), (5, 133), (6, 2054)]
-    centroids, x = np.zeros((1, 2100, 8), BF16), np.zeros((1, len(pairs), 8), BF16)
-    for axis, (farther, nearer) in enumerate(pairs):
-        x[0, axis, axis] = centroids[0, [farther, nearer], axis] = 2.0**15
+    pairs = {0: (0, 1), 9: (2, 10), 23: (3, 4), 40: (5, 133), 70: (6, 2054), 127: (16, 56)}
+    centroids, x = np.zeros((1, 2100, d), BF16), np.ones((1, 128, d), BF16)
+    for axis, (row, (farther, nearer)) in enumerate(pairs.items()):
+        x[0, row] = 0
+        x[0, row, axis] = centroids[0, [farther, nearer], axis] = 2.0**15
         centroids[0, [farther, nearer], 7] = 2, 1
     labels = np.empty(x.shape[:2], np.int32)
-    simulate(assign_fused.trace(parameters={"split": split}), [x, centroids, labels], sm_count=8)
-    assert labels[0].tolist() == [nearer for _, nearer in pairs]
+    simulate(schedule.trace({"D": d}, parameters=parameters), [x, centroids, labels], sm_count=8)
+    assert labels[0].tolist() == [pairs[row][1] if row in pairs else 7 for row in range(128)]
 
 
 @pytest.mark.parametrize("metric", ["cosine", "dot"])

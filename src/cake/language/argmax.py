@@ -56,7 +56,8 @@ class RunningArgmax:
 class KeepingArgmax:
     """A `RunningArgmax` that spends registers to save instructions.
 
-    Each thread keeps the `group` values among which its greatest lies, and only looks for its place at the end.
+    Each thread keeps the `group` values among which its greatest lies, and only looks for its place at the end. It also
+    keeps the greatest outside that group, to tell how close the contest was.
     """
 
     def __init__(self, layout: Layout, group: int) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import cake
 from cake import Out, Strided, Tensor, bf16, f16, f32, i32, tune
-from cake.kernels.clustering.fused import settled
+from cake.kernels.clustering.doubts import store_labels
 from cake.kernels.turns import Turns
 from cake.language.argmax import KeepingArgmax
 from cake.targets import targets_with
@@ -58,6 +58,7 @@ def assign_biased(
     strips, depth = strips if d <= 128 else 1 if resident else 2, cake.cdiv(d, 64) * 64 if resident else 64
     points, used = 64 * strips * teams, min(depth, cake.cdiv(d, 16) * 16)
     stages = min(stages, 512 // depth if resident else 3)
+    group = min(group, width // 4) if d <= 128 else 4 if resident else 2  # Longer points leave fewer registers.
     rank = cake.cluster(blocks)
     loader = cake.role("loader", warps=4, registers=24)
     search = cake.role("search", warps=4, copies=teams, registers=min(240, 480 // teams))
@@ -94,7 +95,7 @@ def assign_biased(
         layout, rows = cake.fragment(64, width), [64 * (strips * me + strip) for strip in range(strips)]
         for tile in tiles:
             batch, first = corner(tile)
-            nearest = [KeepingArgmax(layout, min(group, width // 4) if d <= 128 else 4 if resident else 2) for _ in rows]
+            nearest = [KeepingArgmax(layout, group) for _ in rows]
             if resident:
                 held = x_ring.wait()
                 operands = [x_tile[held].rows(row, 64).cols(0, used).ldmatrix() for row in rows]
@@ -125,8 +126,7 @@ def assign_biased(
                     for scores, found in zip(sums, nearest, strict=True):
                         found.update(scores, base)
             for row, found in zip(rows, nearest, strict=True):
-                own_row, label = settled(x, centroids, batch, first + row, found)
-                labels[batch, own_row] = label
+                store_labels(labels, x, centroids, batch, first + row, found)
 
 
 @cake.program(target="sm_90a", name="kmeans-assign", static=[D], example=EXAMPLE)

@@ -4,6 +4,8 @@ import cake
 from cake import Out, Strided, Tensor, f32, i32, tune
 from cake.kernels.blackwell import COLS, ROWS, WITH_TCGEN05, Products
 from cake.kernels.clustering.assign import EXAMPLE, PADDED, B, D, Half, K, N, centroid_bias
+from cake.kernels.clustering.doubts import store_labels
+from cake.language.argmax import KeepingArgmax
 
 
 @cake.schedule(target=WITH_TCGEN05, name="kmeans-assign-tcgen05-biased", static=[D], dependent=True)
@@ -39,11 +41,11 @@ def assign_biased(
     with products.finisher:
         layout = cake.blocked(ROWS, 64, across=1)
         for tile in tiles:
-            batch, nearest = tile // per_batch, cake.RunningArgmax(layout)
+            batch, nearest = tile // per_batch, KeepingArgmax(layout, 16)
             for base in groups:
                 for col, scores in products.results():
-                    nearest.update(scores + bias.load(layout.per_col, at=(batch, base + col)), base + col, chains=4)
-            labels.store(nearest.result()[1], at=(batch, (tile % per_batch * blocks + products.rank) * ROWS))
+                    nearest.update(scores + bias.load(layout.per_col, at=(batch, base + col)), base + col)
+            store_labels(labels, x, centroids, batch, (tile % per_batch * blocks + products.rank) * ROWS, nearest)
 
 
 @cake.program(target=WITH_TCGEN05, name="kmeans-assign-tcgen05", static=[D], example=EXAMPLE)

@@ -7,7 +7,7 @@ from cake.kernels.clustering.fused import assign_fused
 from cake.kernels.dispatch import Family, Route, Shape
 
 MANY_POINTS = 1 << 16
-"""`assign` has no second search for doubtful points, so it is kept for the shapes that need its speed."""
+"""`assign` is compiled for each D, and searches doubtful points more slowly, so it is kept for large shapes."""
 
 
 def fused(teams: int, width: int, room: int, *, split: bool) -> Route:

@@ -5,7 +5,9 @@ from typing import Any
 import cake
 from cake import Out, Strided, Tensor, f32, i32, tune
 from cake.kernels.clustering.assign import EXAMPLE, PADDED, B, D, Half, K, N, centroid_bias
+from cake.kernels.clustering.doubts import store_labels
 from cake.kernels.portable import EVERY_TARGET, Stream, follow_previous_launch, multiply
+from cake.language.argmax import KeepingArgmax
 
 POINTS, WIDTH, DEPTH = 128, 64, 64
 
@@ -39,7 +41,7 @@ def assign_biased(
 
     with team:
         layout = cake.fragment(POINTS, WIDTH)
-        nearest, scores = cake.RunningArgmax(layout), cake.zeros(f32, layout)
+        nearest, scores = KeepingArgmax(layout, 4), cake.zeros(f32, layout)
         points: Any = x.load((POINTS, depth), at=(batch, first, 0)) if resident else None
         for step, stage in stream.over(cake.cdiv(k, WIDTH) * chunks, tiles_of):
             base = step // chunks * WIDTH
@@ -48,7 +50,7 @@ def assign_biased(
             multiply(scores, points if x_tile is None else x_tile[stage], c_tile[stage].T)
             with cake.when(step % chunks == chunks - 1):
                 nearest.update(scores, base)
-        labels.store(nearest.result()[1], at=(batch, first))
+        store_labels(labels, x, centroids, batch, first, nearest)
 
 
 @cake.program(target=EVERY_TARGET, name="kmeans-assign-mma", static=[D], example=EXAMPLE)
