@@ -160,14 +160,15 @@ def schedule(
     name: str | None = None,
     static: Sequence[str] = (),
     example: Mapping[str, int | float] | None = None,
-    blocks_per_sm: int = 1,
+    blocks_per_sm: int | str = 1,
     dependent: bool = False,
 ) -> Callable[[Callable[..., None]], Schedule]:
     """Make a function one kernel.
 
     `static` names the dimensions that are Python integers while tracing, and `example` is the shape that the tools use
     unless given another. With `dependent`, the kernel may start before the previous one on its stream has finished.
-    `blocks_per_sm` blocks must fit on a multiprocessor together, which caps their registers and shared memory.
+    `blocks_per_sm` blocks must fit on a multiprocessor together, which caps their registers and shared memory; it
+    may name a parameter instead.
     """
     return functools.partial(
         Schedule,

@@ -114,6 +114,7 @@ ILL_TYPED = {
     "a declaration in a loop": ("E108", "for i in cake.range(n):\n  cake.shared(f32, 32)  # here"),
     "a stray otherwise": ("E108", "with cake.otherwise():  # here\n  pass"),
     "a Python error": ("E002", "out[0] = undefined  # here"),
+    "a name that cake lacks": ("E002", "out[0] = cake.blocks()  # here"),
 }
 FINE = {
     "a variable": ("m = cake.var(0.0)\nfor i in cake.range(n):\n  m += x[i]\nout[0] = m", 10),
@@ -175,3 +176,15 @@ def test_an_error_in_a_helper_names_its_callers(tmp_path):
         load(str(written(tmp_path, "def helper():\n  return x[0] + cake.lane()\nhelper()"))).trace()
     where = caught.value.diagnostics[0].where
     assert [at.line - where.line for at in where.callers] == [1]
+
+
+def test_blocks_per_sm_may_name_a_parameter():
+    def idle(out: cake.Out[cake.f32, 1], *, crowd=2):
+        cake.grid(1)
+        with cake.role("team"):
+            out[0] = 0.0
+
+    program = cake.schedule(target="sm_90a", blocks_per_sm="crowd")(idle).trace(parameters={"crowd": 3})
+    assert program.kernels[0].blocks_per_sm == 3
+    with pytest.raises(cake.ScheduleError, match="`throng`, which is no parameter"):
+        cake.schedule(target="sm_90a", blocks_per_sm="throng")(idle)

@@ -47,6 +47,8 @@ class Definition:
             for each in self.targets:
                 require(each in TARGETS, UNSUPPORTED, f"unknown target {each!r}", f"use one of {', '.join(TARGETS)}")
             self.signature = Signature.of(function)
+            named = not isinstance(blocks_per_sm, str) or blocks_per_sm in self.signature.defaults
+            require(named, DECLARATION, f"`blocks_per_sm` names `{blocks_per_sm}`, which is no parameter")
             for dim in self.static:
                 require(dim in self.signature.dimensions, DECLARATION, f"`static` names {dim}, which no tensor has")
         scalars = {key: 1 for key, declared in self.signature.arguments.items() if isinstance(declared, DType)}
@@ -156,7 +158,7 @@ class Definition:
         if self.is_program:
             returned = self.function(*handles, **parameters)
         else:
-            resident = self.blocks_per_sm if isinstance(self.blocks_per_sm, int) else parameters[self.blocks_per_sm]
+            resident = parameters[self.blocks_per_sm] if isinstance(self.blocks_per_sm, str) else self.blocks_per_sm
             with KernelTrace(self.name, self.where, resident, self.dependent):
                 returned = self.function(*handles, **parameters)
         require(

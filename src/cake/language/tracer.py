@@ -38,7 +38,8 @@ if TYPE_CHECKING:
 
 _PACKAGE = Path(__file__).parent.parent
 _INTERNAL = (
-    *(str(_PACKAGE / part) for part in ("language/", "instructions/", "ir/", "targets/", "schedules.py", "runtime/")),
+    *(f"{_PACKAGE}/{part}" for part in ("language/", "instructions/", "ir/", "targets/", "runtime/")),
+    *(str(_PACKAGE / file) for file in ("__init__.py", "schedules.py")),
     "<string>",
     str(Path(traceback.__file__).with_name("contextlib.py")),
     str(Path(traceback.__file__).with_name("inspect.py")),
