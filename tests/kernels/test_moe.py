@@ -26,6 +26,14 @@ def test_larger_groups_give_the_same():
     assert error(inputs, out) < 2e-2
 
 
+def test_the_precise_route_is_right_and_sums_the_first_projection_in_float32():
+    inputs = FUSED_MOE.draw("lopsided", SHAPE, 1)
+    out = np.empty_like(inputs["x"])
+    schedules.fused_moe(*inputs.values(), out, precise=True)
+    assert error(inputs, out) < 2e-2
+    assert "HMMA.16816.F32" in compile_program(schedules.fused_moe.trace(parameters={"precise": True})).sass
+
+
 def test_ids_outside_the_experts_are_passed_over():
     inputs = FUSED_MOE.draw("spread", SHAPE, 2)
     inputs["topk_ids"][::2, 0], inputs["topk_ids"][1::2, 1] = -1, 99

@@ -10,6 +10,22 @@ import cake
 from cake import InOut, Tensor, e4m3, f32, i32
 from cake.kernels.moe.quantize import BLOCK, quantize
 from cake.kernels.moe.routing import F2, F2B, FB, HB, SIZE, E, F, G, H, R, T
+from cake.kernels.portable import multiply
+
+
+def _started(lefts: list[cake.View], right: cake.View, layout: cake.Layout) -> list[cake.Tile]:
+    parts = [cake.empty(f32, layout) for _ in lefts]
+    for part, left in zip(parts, lefts, strict=True):
+        cake.wgmma(part, left, right, accumulate=False)
+    return parts
+
+
+def _summed_in_float32(lefts: list[cake.View], right: cake.View, layout: cake.Layout) -> list[cake.Tile]:
+    parts = [cake.zeros(f32, layout) for _ in lefts]
+    for start in cake.range(0, BLOCK, 32):  # Unrolled, the widened operands would spill.
+        for part, left in zip(parts, lefts, strict=True):
+            multiply(part, left.cols(start, 32), right.rows(start, 32))
+    return parts
 
 
 @cake.schedule(target="sm_90a", static=[H, F, SIZE], blocks_per_sm="crowd", dependent=True)
@@ -28,7 +44,10 @@ def experts(
     *,
     stages: int = 2,
     crowd: int = 2,
+    precise: bool = False,
 ) -> None:
+    """`wgmma` sums fp8 products to about 14 bits, which now and then rounds a requantized value the other way. With
+    `precise`, the first projection is by `mma.sync`, which sums in float32."""
     (_, hidden, features), size, choices = w2.shape, members.shape[1], route_weights.shape[1]
     slices = features // BLOCK
     span = 128 // size  # The blocks of x in one slot: one for each of the gatherer's threads.
@@ -93,11 +112,11 @@ def experts(
                 held = tokens.wait()
                 for first in cake.range(0, span * size, size):
                     slot, right = weights.wait(), x_tile[held].rows(first, size).T
-                    parts = [cake.empty(f32, layout) for _ in range(2)]
-                    for half, part in enumerate(parts):
-                        cake.wgmma(part, w_tile[slot].rows(half * BLOCK + 64 * me, 64), right, accumulate=False)
+                    lefts = [w_tile[slot].rows(half * BLOCK + 64 * me, 64) for half in range(2)]
+                    parts = (_summed_in_float32 if precise else _started)(lefts, right, layout)
                     factors = [x_scales[held].load(layout.per_col, at=(half, first)) for half in range(2)]
-                    cake.wgmma_wait(0)
+                    if not precise:
+                        cake.wgmma_wait(0)
                     weights.release(slot)
                     gate += parts[0] * factors[0]
                     up += parts[1] * factors[1]
