@@ -63,6 +63,13 @@ def test_hints_do_not_change_the_verdict(judge):
     assert codes(judge.proves(transpose, spare=True).diagnostics) == ["H703"]
 
 
+def test_a_buffer_that_only_the_hardware_touches_is_used():
+    from cake.kernels.catalog import schedule_named
+    from cake.verify import check
+
+    assert "H703" not in codes(check(schedule_named("matmul-tcgen05").trace()).diagnostics)
+
+
 def test_a_race_shows_both_lines_and_a_fix(judge):
     found = judge.refuses(transpose, "E301", ".T.load", "tile[0].store", syncs=0)
     text = render(found)

@@ -10,7 +10,7 @@ from cake.ir import effects as fx
 from cake.ir.diagnostics import Diagnostic
 from cake.ir.node import find
 from cake.ir.program import Body, Instruction
-from cake.ir.resources import Barrier, BarrierRef, Buffer, NamedBarrier
+from cake.ir.resources import Barrier, BarrierRef, Buffer, NamedBarrier, View
 from cake.verify import codes
 from cake.verify.proof.memory import Site
 from cake.verify.rules import Subject
@@ -20,7 +20,8 @@ _WORTH_TELLING = 4
 
 
 def unused_resources(subject: Subject) -> Iterator[Diagnostic]:
-    kernel, used = subject.kernel, set()
+    kernel = subject.kernel
+    used = {view.buffer.name for instruction, _ in subject.instructions for view in find(instruction, View)}
     for effect, _, _ in subject.effects(fx.Effect):
         if isinstance(effect, fx.SharedAccess):
             used.add(effect.view.buffer.name)
