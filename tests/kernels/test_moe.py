@@ -22,7 +22,7 @@ def test_it_matches_float64_with_empty_and_overloaded_experts(distribution):
 def test_larger_groups_give_the_same():
     inputs = FUSED_MOE.draw("lopsided", SHAPE, 1)
     out = np.empty_like(inputs["x"])
-    schedules.fused_moe(*inputs.values(), out, group=32, stages=4)
+    schedules.fused_moe(*inputs.values(), out, group=32, stages=4, crowd=1)
     assert error(inputs, out) < 2e-2
 
 
