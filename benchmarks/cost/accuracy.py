@@ -1,6 +1,8 @@
 """Score the current model, and a plain roofline, on the kept measurements. Needs no GPU.
 
 python benchmarks/cost/accuracy.py [--rows] [FAMILY ...]
+
+Each of the four families is predicted with rates that `refit.py` fitted without it. No fit sees `others` or `faults`.
 """
 
 import sys
@@ -14,7 +16,7 @@ from cake.cost.calibration import SHIPPED, Calibration
 from cake.cost.fit import prepare, score
 from cake.cost.model import counts_of, total_us
 
-KEPT = Path(__file__).with_name("measurements")
+KEPT, FOLDS = Path(__file__).with_name("measurements"), Path(__file__).with_name("folds")
 FAMILIES = ("assign", "gemm", "knn", "kda")
 PEAK_OPERATIONS, PEAK_BYTES = 790e6, 3.05e6
 """In a microsecond: cuBLAS's best product and a device copy on this card."""
@@ -25,11 +27,16 @@ def kept(family):
     return measurements.load(KEPT / f"{family}.json.xz")
 
 
+@cache
+def rates_without(family):
+    return Calibration.load(FOLDS / f"without_{family}.json" if family in FAMILIES else SHIPPED / "sm_90a.json").rates
+
+
 def predictions(rows):
     """By each measurement's identity, the model's time and the roofline's."""
-    rates, found = Calibration.load(SHIPPED / "sm_90a.json").rates, {}
+    found = {}
     for each in rows:
-        launches = prepare(each)
+        launches, rates = prepare(each), rates_without(each.family)
         time = total_us(launches, rates)
         counts = [counts_of(launch) for launch in launches]
         roofline = sum(
@@ -55,23 +62,23 @@ def summary(found):
 
 
 def main(*arguments):
-    if not KEPT.exists():
-        sys.exit("there are no measurements yet: run benchmarks/cost/measure.py on an H100")
     groups = {family: kept(family) for family in [name for name in arguments if name != "--rows"] or FAMILIES}
-    groups["all"] = [each for rows in groups.values() for each in rows]
-    predicted, lines = predictions(groups["all"]), []
+    groups["together"] = [each for rows in groups.values() for each in rows]
+    groups["others"] = kept("others")
+    scored, lines = groups["together"] + groups["others"], []
+    predicted = predictions(scored)
     if "--rows" in arguments:
-        for each in groups["all"]:
+        for each in scored:
             time = predicted[id(each)][0]
             print(f"{each.time_us:8.1f} {time:8.1f} {time / each.time_us - 1:+5.0%} {each.workload} {each.variant}")
-        found = scores(groups["all"], predicted)[0]
+        found = scores(scored, predicted)[0]
         for name, rank in found.spearman.items():
             print(f"{name}: Spearman {rank:.2f}, best tenth {found.regret[name]:.1%} from the best")
     for name, rows in groups.items():
         for model, found in zip(("model", "roofline"), scores(rows, predicted), strict=True):
             lines.append([name, model, len(rows), *summary(found)])
     header = ["", "", "times", "median error", "90% below", "Spearman (least)", "best tenth within 3% (worst)"]
-    print(f"measured on {', '.join(sorted({each.card for each in groups['all']}))}")
+    print(f"measured on {', '.join(sorted({each.card for each in scored}))}")
     print(table(header, lines, left=2), end="\n\n")
     faults = predictions(kept("faults"))
     rows = [[each.workload, each.variant, each.time_us, f"{faults[id(each)][0]:.1f}"] for each in kept("faults")]

@@ -8,7 +8,7 @@ from cake import Out, Tensor, bf16, f32, i32
 N, K = cake.dims("N K")
 
 
-def compare_and_select(scores):
+def compare_and_select(scores, _):
     top, at = cake.var(scores[0]), cake.var(0)
     for nth, score in enumerate(scores[1:], 1):
         better = cake.var(score > top)
@@ -16,7 +16,7 @@ def compare_and_select(scores):
     return top, at
 
 
-def two_passes(scores):
+def two_passes(scores, _):
     """The maximum, and then its place as the exponent of a weighted sum."""
     top, hits = scores[0], 0.0
     for score in scores[1:]:
@@ -26,23 +26,25 @@ def two_passes(scores):
     return top, (127 - (hits.bitcast(i32) >> 23)) >> 1
 
 
-def packed(scores):
-    """The place rides in the five lowest bits, which loses precision."""
+def packed(scores, high_bits):
+    """The place rides in the five lowest bits, which loses precision.
+    A constant mask would take a second instruction."""
     top = -math.inf
     for nth, score in enumerate(scores):
-        top = cake.maximum((score.bitcast(i32) & ~31 | nth).bitcast(f32), top)
+        top = cake.maximum((score.bitcast(i32) & high_bits | nth).bitcast(f32), top)
     return top, top.bitcast(i32) & 31
 
 
 EPILOGUES = {each.__name__: each for each in (packed, two_passes, compare_and_select)}
 
 
-@cake.schedule(target="sm_90a", example={"N": 1 << 21, "K": 1024})
+@cake.schedule(target="sm_90a", example={"N": 1 << 21, "K": 1024, "high_bits": ~31})
 def nearest(
     x: Tensor[bf16, N, 128],
     centroids: Tensor[bf16, K, 128],
     bias: Tensor[f32, K],
     labels: Out[i32, N, 4],
+    high_bits: i32,
     *,
     epilogue: str = "two_passes",
 ) -> None:
@@ -80,7 +82,8 @@ def nearest(
                     cake.wgmma_wait(1 - nth)
                     scores = product + c_bias[slot].load(product.layout.per_col)
                     for half, (best, label) in enumerate(found[2 * nth : 2 * nth + 2]):
-                        top, at = EPILOGUES[epilogue]([scores.regs[i // 2 * 4 + 2 * half + i % 2] for i in range(32)])
+                        row = [scores.regs[i // 2 * 4 + 2 * half + i % 2] for i in range(32)]
+                        top, at = EPILOGUES[epilogue](row, high_bits)
                         label.set(cake.where(top > best, base + at // 2 * 8 + at % 2, label))
                         best.set(cake.maximum(top, best))
                         cake.pin(best, label)

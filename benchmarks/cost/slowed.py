@@ -66,7 +66,8 @@ FAULTS = {
     "shallow pipeline": ({}, {}, {}, {"stages": 1}),
     "bank conflicts": ({"K": 128}, {}, {"K": 128}, {"pad": 0}),
     "exposed epilogue": ({}, {}, {}, {"rounds": 6}),
-    "no multicast": ({"N": 2048}, {"teams": 1, "blocks": 2, "stages": 5}, {"N": 2048}, {"teams": 1, "stages": 5}),
+    # An H100's L2 keeps up without multicast, unless rows straddle its lines as they do at this K.
+    "no multicast": ({"K": 2008}, {"teams": 1, "blocks": 2, "stages": 5}, {"K": 2008}, {"teams": 1, "stages": 5}),
     "ragged last wave": ({"N": 1024, "K": 8192}, {}, {"M": 4352, "N": 1024, "K": 8192}, {}),
 }
 """For each cause, the shape and parameters of a healthy schedule, then those of the slowed one."""

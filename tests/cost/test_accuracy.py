@@ -1,10 +1,11 @@
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
 
-from cake.cost import measurements
-from cake.cost.calibration import Calibration, Rates
+from cake.cost import estimate, measurements
+from cake.cost.calibration import Calibration, calibration_for
 from cake.cost.fit import prepare, score, spearman
 from cake.cost.model import total_us
 from cake.microbenchmarks import arithmetic, warp_products
@@ -16,7 +17,7 @@ def test_spearman_ranks_ties_in_the_middle():
 
 
 def test_a_fit_recovers_the_rates_that_made_the_times(cli, tmp_path):
-    true = replace(Rates(), special=12.0, warp_product=2.2)
+    true = replace(shipped := calibration_for("sm_90a").rates, special=12.0, warp_product=2.2)
     programs = [arithmetic.trace(parameters={"pipe": pipe, "teams": 3}) for pipe in ("fma", "special")]
     planned = [measurements.Measurement("micro", "", "", each) for each in (*programs, warp_products.trace())]
     timed = [replace(each, time_us=total_us(prepare(each), true), card="A", driver="B", date="C") for each in planned]
@@ -24,7 +25,7 @@ def test_a_fit_recovers_the_rates_that_made_the_times(cli, tmp_path):
     done = cli("calibrate", "--from", tmp_path / "times.json.xz", "--rounds", 4, "--json")
     found = Calibration.load(tmp_path / "calibrations" / "sm_90a.json")
     assert (found.card, found.driver, found.date) == ("A", "B", "C") and done.json["median_error"] < 0.02
-    assert found.rates.special == pytest.approx(12, rel=0.1) and found.rates.dram_gb_per_s == Rates().dram_gb_per_s
+    assert found.rates.special == pytest.approx(12, rel=0.1) and found.rates.dram_gb_per_s == shipped.dram_gb_per_s
 
 
 def test_damaged_times_are_refused(cli, tmp_path):
@@ -33,16 +34,39 @@ def test_damaged_times_are_refused(cli, tmp_path):
     assert done.status == 2 and "cake-measurements" in done.err
 
 
-def test_the_model_meets_its_figures_on_the_kept_measurements(study):
+def test_the_model_meets_its_figures_with_each_family_left_out_of_the_fit(study):
     accuracy = study("accuracy.py")
-    if not accuracy["KEPT"].exists():
-        pytest.skip("no times have been measured: run benchmarks/cost/measure.py on an H100")
     rows = [each for family in accuracy["FAMILIES"] for each in accuracy["kept"](family)]
-    model, roofline = accuracy["scores"](rows, accuracy["predictions"](rows))
-    assert model.count >= 200
-    assert model.median_error <= min(0.15, roofline.median_error)
-    assert np.median(list(model.spearman.values())) >= 0.85
-    assert np.median(list(model.regret.values())) <= 0.03
+    predicted = accuracy["predictions"](rows)
+    assert len(rows) >= 200
+    for family in accuracy["FAMILIES"]:
+        assert family not in Calibration.load(accuracy["FOLDS"] / f"without_{family}.json").source
+        model, roofline = accuracy["scores"](accuracy["kept"](family), predicted)
+        assert model.median_error <= min(0.15, roofline.median_error), family
+        assert np.median(list(model.spearman.values())) >= 0.85, family
+        assert np.median(list(model.regret.values())) <= 0.03, family
+
+
+def test_it_names_the_causes_that_were_measured_to_slow_a_schedule(study):
+    kept = study("accuracy.py")["kept"]
+    faults = {(each.workload, each.variant): each for each in kept("faults")}
+    straddling = [each for each in kept("gemm") if "K=2000" in each.workload and "stages=6" in each.variant]
+    pairs = {cause: (faults[cause, "slowed"], faults[cause, "healthy"]) for cause, _ in faults}
+    # With aligned rows the card was no slower without multicast, and the model must not say that it is.
+    assert "no multicast" not in [hint.cause for hint in estimate(pairs["no multicast"][0].program).hints]
+    for cause, (slow, healthy) in {**pairs, "no multicast": straddling}.items():
+        assert slow.time_us > 1.1 * healthy.time_us
+        assert estimate(slow.program, slow.shape).hints[0].cause == cause
+
+
+def test_it_orders_measured_epilogues_of_the_same_products(study):
+    accuracy = study("accuracy.py")
+    rows = [
+        each for each in accuracy["kept"]("knn") if "Q=4096" in each.workload and "teams=2 strips=2" in each.variant
+    ]
+    predicted = accuracy["predictions"](rows)
+    times = [predicted[id(each)][0] for each in sorted(rows, key=lambda each: each.time_us)]
+    assert len(times) == 3 and all(1.03 * faster < slower for faster, slower in pairwise(times))
 
 
 def test_scores_are_by_workload():

@@ -12,6 +12,7 @@ from cake.ir.effects import Effect, SharedAccess
 from cake.ir.expr import Value
 from cake.ir.node import rewrite
 from cake.ir.program import Instruction
+from cake.kernels.catalog import schedule_named
 from cake.language import tracer
 from cake.verify import check, rule
 from cake.verify.render import render, render_report
@@ -64,9 +65,6 @@ def test_hints_do_not_change_the_verdict(judge):
 
 
 def test_a_buffer_that_only_the_hardware_touches_is_used():
-    from cake.kernels.catalog import schedule_named
-    from cake.verify import check
-
     assert "H703" not in codes(check(schedule_named("matmul-tcgen05").trace()).diagnostics)
 
 

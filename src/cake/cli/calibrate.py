@@ -16,12 +16,12 @@ def run(
     refit: Annotated[
         Path | None, typer.Option("--from", metavar="FILE", help="Fit to the times of an earlier run. Needs no GPU.")
     ] = None,
-    rounds: Annotated[int, typer.Option(min=1, help="Rounds of the fit.")] = 5,
+    rounds: Annotated[int, typer.Option(min=1, help="Rounds of the fit.")] = 3,
     as_json: Json = False,
 ) -> Result:
     """Time microbenchmarks on the GPU, and fit the cost model's rates to them."""
     from cake.cost import measurements
-    from cake.cost.calibration import own_path
+    from cake.cost.calibration import SHIPPED, Calibration, own_path
     from cake.cost.fit import calibration_from, prepare, score
     from cake.cost.model import total_us
     from cake.microbenchmarks import microbenchmarks
@@ -40,7 +40,8 @@ def run(
         compile_many(each.program for each in planned)
         timed = measurements.measure_all(planned)
         measurements.save(timed, path.with_suffix(".times.json.xz"))
-    found = calibration_from(timed, rounds)
+    # Microbenchmarks leave some rates open, such as how the clock droops, which whole kernels fixed for the H100.
+    found = calibration_from(timed, rounds, Calibration.load(SHIPPED / "sm_90a.json").rates)
     found.save(path)
     fitted = score(timed, lambda each: total_us(prepare(each), found.rates))
     text = (

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from cake.cost.survey import Survey
@@ -57,3 +59,13 @@ def global_footprint(survey: Survey, access: GlobalAccess, instructions: float) 
         along = places[..., window.axes.index(axis)] if axis in window.axes else 0
         address += (_by_lane(survey, start, layout) + along) * stride * window.tensor.dtype.size
     return SECTOR * len(np.unique(address // SECTOR)), instructions * len(np.unique(address[:, 0] // LINE))
+
+
+def copied_rows(survey: Survey, access: GlobalAccess) -> tuple[bool, float]:
+    """Whether a bulk copy's rows lie apart, and how many lines they touch for each that aligned rows would."""
+    tensor, down = access.window.tensor, access.window.axes[0]
+    if down is None or access.shape[0] == 1:
+        return False, 1.0
+    pitch, row = (count * tensor.dtype.size for count in (strides_of(tensor, survey.symbols)[down], access.shape[1]))
+    straddling = 1 - math.gcd(pitch, LINE) / LINE if pitch > row else 0.0
+    return pitch > 4 * row, 1 + straddling * min(1.0, LINE / row)

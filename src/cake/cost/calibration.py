@@ -19,22 +19,30 @@ class Rates:
     them, and they rank the resources of an uncalibrated target, for which they never yield a time."""
 
     clock_mhz: float = 1980
-    droop: float = 0.19
+    droop: float = 0.07
     """The share of the clock that is lost while all tensor cores are busy."""
-    launch_us: float = 1.5
+    fed_droop: float = 0.1
+    """The further share if operands stream in from L2 as fast as they can meanwhile."""
+    launch_us: float = 1.0
     block_start: float = 500
+    cold_code: float = 1.0
+    """For fetching an instruction from DRAM, the first time."""
 
     issue: float = 1.0
     """For one instruction of a warp, as are the next three."""
     alu: float = 2.0
     fma: float = 1.0
     special: float = 8.0
-    lone_warp: float = 1.15
+    lone_warp: float = 1.02
     """How much longer a warp takes when no other fills its gaps."""
-    beside_tensor: float = 1.3
-    """How much longer arithmetic takes while an asynchronous product uses the register file."""
+    in_turn: float = 0.8
+    """How far special functions, shared memory and products from registers keep their own warp from other work."""
+    contention: float = 1.0
+    """The wait for a pipe, in turns of it, that other warps cause by keeping it fully busy."""
+    beside_tensor: float = 1.8
+    """How much longer an instruction takes to issue while an asynchronous product uses the register file."""
     tensor_lost: float = 0.45
-    """What the product loses for each cycle of that arithmetic."""
+    """What the product loses for each instruction of that arithmetic."""
     shared: float = 1.0
     """For one pass over the 32 banks."""
     product: float = 1.0
@@ -56,14 +64,21 @@ class Rates:
     """For a wait that passes at once."""
     signal_latency: float = 40
     meet_latency: float = 25
-    cluster_latency: float = 200
+    cluster_latency: float = 150
+    """What another block's barrier adds to `signal_latency`."""
+    cluster_meet_latency: float = 850
     fence_latency: float = 25
     copy_issue: float = 40
-    copy_latency: float = 350
-    """What a bulk copy adds to the latency of L2."""
+    copy_latency: float = 250
+    """From L2, of a bulk copy; and next of an ordinary load."""
     l2_latency: float = 280
     dram_latency: float = 400
-    """What a miss adds to the latency of L2."""
+    """What a miss adds to either."""
+    scatter_latency: float = 200
+    """What a miss adds besides if a copy's rows lie apart, so that it waits for the slowest of many pages."""
+    l2_queueing: float = 0.1
+    """The share of a request's turn at L2 that adds to its latency while L2 keeps up. The same for DRAM."""
+    dram_queueing: float = 0.4
 
     port_bytes_per_cycle: float = 64
     """Between one multiprocessor and L2."""
@@ -116,8 +131,8 @@ class Calibration:
         for name in ("target", "card", "driver", "date", "source"):
             if not isinstance(document[name], str):
                 raise ValueError(f"{path}: `{name}` must be text, not {document[name]!r}")
-        if document["rates"]["droop"] >= 1:
-            raise ValueError(f"{path}: `droop` is a share of the clock, so it must be below 1")
+        if document["rates"]["droop"] + document["rates"]["fed_droop"] >= 1:
+            raise ValueError(f"{path}: `droop` and `fed_droop` are shares of the clock, so their sum must be below 1")
         return cls(**{**document, "rates": Rates(**document["rates"])})
 
 

@@ -9,11 +9,10 @@ from dataclasses import replace
 from typing import Any
 
 from cake.cost.survey import Survey, values_in
-from cake.instructions.pipes import formula_cost
-from cake.ir.expr import Apply, Cast, Expr, Symbol, is_scalar
+from cake.instructions.pipes import FOLDS_INTO, formula_cost
+from cake.ir.effects import GlobalAccess
+from cake.ir.expr import Apply, Cast, Expr, Symbol, Value, is_scalar
 from cake.ir.program import Body, For, Instruction, statements
-
-_FOLDS_INTO = {"mul": ("add", "sub"), "and": ("or", "xor")}
 
 
 class Compiler:
@@ -43,7 +42,7 @@ class Compiler:
         formula, result = getattr(instruction, "formula", None), instruction.defines
         written = result or instruction.updates
         if not (formula and written):
-            return Counter(instruction.cost())
+            return Counter(instruction.cost()) + self._addressing(instruction)
         variable = len(self.survey.writers[written.name]) > 1
         if not variable and self._changing is not None and self._changing.isdisjoint(values_in([formula])):
             self._changing.discard(written.name)
@@ -54,6 +53,14 @@ class Compiler:
         if result and result.layout and variable and not counts and getattr(formula, "layout", None) != result.layout:
             counts = dict.fromkeys(("alu", "fma"), result.slots * result.dtype.bits / 64)
         return Counter(counts)
+
+    def _addressing(self, instruction: Instruction) -> Any:
+        """The coordinates of an access to global memory, which are computed on the spot."""
+        counts: Any = Counter()
+        for effect in instruction.effects:
+            for start in effect.window.start if isinstance(effect, GlobalAccess) else ():
+                counts.update(formula_cost(Value("at", start.dtype), self._new_part(start)))
+        return counts
 
     def _new_part(self, expr: Expr) -> Expr:
         """The expression with a symbol in place of each scalar that is at hand already."""
@@ -76,7 +83,7 @@ class Compiler:
         ):
             return False
         uses = [getattr(getattr(use, "formula", use), "op", "") for use in self.survey.readers.get(name, ())]
-        return len(uses) == 1 and uses[0] in _FOLDS_INTO.get(formula.op, ())
+        return len(uses) == 1 and uses[0] in FOLDS_INTO.get(formula.op, ())
 
 
 def _written(statement: Any) -> tuple[Any, ...]:

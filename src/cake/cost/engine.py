@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cake.cost.calibration import Rates
-from cake.cost.prices import DRAM, FMA, L2, PORT, RESOURCES, SCHEDULERS, SHARED, TENSOR, Price, price, product_cycles
+from cake.cost.prices import DRAM, ISSUE, L2, PORT, RESOURCES, SCHEDULERS, SHARED, TENSOR, Price, price, product_cycles
 from cake.cost.steps import Product, Step, Transfer
 from cake.cost.walk import Event, Team
 from cake.ir import effects
@@ -17,6 +17,8 @@ from cake.machine.barriers import PhaseBarrier, Rendezvous
 
 BRIEF = 48
 """After arithmetic this short, an action need not wait for its turn among the other teams' events."""
+ASYNCHRONOUS = len(RESOURCES)
+"""Kept after the resources: until when asynchronous products hold the tensor cores."""
 Record = tuple[Step, float, float, float, float]
 """A step, and when it was reached, had its operands, had done its arithmetic, and let the team go on."""
 
@@ -61,6 +63,10 @@ class Agent:
         self.position, self.time, self.rounds = 0, 0.0, seat.rounds
         self.event: Event | None = None
         self.reached = self.fed = self.worked = 0.0
+        self.demands: tuple[tuple[int, float], ...] = ()
+        """Those of its latest arithmetic, which lasted from `fed` to `worked`."""
+        self.neighbours: list[Agent] = []
+        """The other teams on its schedulers."""
         self.log: list[Record] = []
         self.loaded: dict[str, float] = {}
         self.open: dict[str, tuple[float, float]] = {}
@@ -72,10 +78,10 @@ def transfer_cycles(transfer: Transfer, size: float, rates: Rates, sms: float, w
     """How long a multiprocessor's bytes occupy its port, and its shares of L2 and DRAM while `sms` are at work."""
     fan_out, reads = transfer.fan_out, transfer.access.mode == "read"
     per_rate = size * sms * rates.clock_mhz / 1e3
-    halved = what_if.multicast and transfer.could_multicast
+    requests = transfer.lines / (2 if what_if.multicast and transfer.could_multicast else 1)
     return [
         size * fan_out / (rates.port_bytes_per_cycle if reads else rates.store_bytes_per_cycle),
-        per_rate / (rates.shared_l2_gb_per_s if reads and transfer.sharers >= 2 else rates.l2_gb_per_s) / (1 + halved),
+        per_rate * requests / (rates.shared_l2_gb_per_s if reads and transfer.sharers >= 2 else rates.l2_gb_per_s),
         per_rate * transfer.misses / rates.dram_gb_per_s,
     ]
 
@@ -92,12 +98,10 @@ class Engine:
         what_if: WhatIf,
     ) -> None:
         self.kernel, self.sms, self.rates, self.what_if = kernel, sms, rates, what_if
-        self.prices = [price(step, rates, not what_if.no_conflicts) for step in steps]
-        if what_if.free_arithmetic:
-            self.prices = [self._without_arithmetic(each) for each in self.prices]
+        self.prices, self._prices_beside = ([self._price(step, beside) for step in steps] for beside in (False, True))
         # Where every team has a warp on each scheduler, one scheduler stands for all.
         distinct = 1 if all(len(team.warps) == SCHEDULERS for team in teams) else SCHEDULERS
-        free = [[[0.0] * len(RESOURCES) for _ in range(distinct)] for _ in range(kernel.cluster)]
+        free = [[[0.0] * (len(RESOURCES) + 1) for _ in range(distinct)] for _ in range(kernel.cluster)]
         self.agents: list[Agent] = []
         for number, count in enumerate(rounds):
             seat = Seat(count)
@@ -106,9 +110,15 @@ class Engine:
                 for n, team in enumerate(teams)
             ]
             self.agents += seat.agents
+        for agent in self.agents:
+            own = {*map(id, agent.schedulers)}
+            agent.neighbours = [
+                other for other in self.agents if other is not agent and not own.isdisjoint(map(id, other.schedulers))
+            ]
         self._rivals = len(self.agents) // kernel.cluster - 1
         self._ready = [(0.0, agent.order) for agent in self.agents]
         self._counts = {each.offset + 8 * n: each.count for each in kernel.barriers for n in range(each.stages)}
+        self._started = set[int]()
         self.drained, self.forced = 0.0, set[Step]()
         """When the last write has landed; and waits that nothing would have ended."""
         self._actions: dict[type, Any] = {
@@ -123,8 +133,10 @@ class Engine:
             Transfer: self._transfer,
         }
 
-    @staticmethod
-    def _without_arithmetic(full: Price) -> Price:
+    def _price(self, step: Step, beside_tensor: bool) -> Price:
+        full = price(step, self.rates, not self.what_if.no_conflicts, beside_tensor)
+        if not self.what_if.free_arithmetic:
+            return full
         kept = tuple((pipe, need) for pipe, need in full.demands if pipe == TENSOR)
         return Price(max([min(full.alone, BRIEF), *(need for _, need in kept)]), kept)
 
@@ -183,24 +195,35 @@ class Engine:
         agent.reached = agent.time
         for name in step.needs:
             now = max(now, agent.loaded.get(name, 0.0))
-        alone, demands = self.prices[step.index]
-        beside = agent.schedulers[0][TENSOR] > now and not step.counts["warp_product"]
-        slower = self.rates.beside_tensor if beside else 1.0
-        end = now + alone * slower
-        if beside:
+        first = agent.schedulers[0]
+        beside = first[ASYNCHRONOUS] > now
+        alone, demands = (self._prices_beside if beside else self.prices)[step.index]
+        end = now + alone + (self._contention(agent, demands, now) if alone > BRIEF else 0.0)
+        if beside and step.counts["warp_product"]:
+            end += first[ASYNCHRONOUS] - now
+        if beside and demands and demands[0][0] == ISSUE:
             # The delay falls on the next product, since the one in progress has been given its end already.
-            lost = self.rates.tensor_lost * max((need for pipe, need in demands if pipe <= FMA), default=0.0)
+            lost = self.rates.tensor_lost * demands[0][1] / self.rates.beside_tensor
             for own in agent.schedulers:
                 own[TENSOR] += lost
         for pipe, need in demands:
-            need *= event.warps if pipe == SHARED else slower
+            need *= event.warps if pipe == SHARED else 1
             for own in (free,) if pipe == SHARED else agent.schedulers:
                 # Warps take turns, so a little work never waits for all of a long queue.
                 queued = max(0.0, own[pipe] - now)
                 own[pipe] = now + queued + need
                 end = max(end, now + need + min(queued, need * self._rivals))
-        agent.fed, agent.worked = now, end
+        agent.fed, agent.worked, agent.demands = now, end, demands
         return end
+
+    def _contention(self, agent: Agent, demands: tuple[tuple[int, float], ...], now: float) -> float:
+        """Even a pipe with room to spare is sometimes taken by another warp just when it is wanted."""
+        waited, own = 0.0, dict(demands)
+        for other in agent.neighbours:
+            if other.worked > now >= other.fed:
+                overlap = sum(need * own.get(pipe, 0.0) for pipe, need in other.demands) / (other.worked - other.fed)
+                waited += overlap * min(1.0, len(other.schedulers) / len(agent.schedulers))
+        return self.rates.contention * waited
 
     def _barrier(self, seat: Seat, rank: int, address: int) -> Signal:
         return seat.signals.get((rank, address)) or seat.signals.setdefault(
@@ -246,7 +269,7 @@ class Engine:
         if action.waits:
             signal.waiting.append(agent)
         if signal.state.arrive(detail[1]) < signal.state.phase:
-            self._open(signal, self.rates.meet_latency + self.rates.cluster_latency * wide)
+            self._open(signal, self.rates.cluster_meet_latency if wide else self.rates.meet_latency)
         return None if action.waits else now
 
     def _commit(self, agent: Agent, action: effects.Commits, _: Any, now: float) -> float:
@@ -265,24 +288,30 @@ class Engine:
         rates = self.rates
         end = max(now, *(own[TENSOR] for own in agent.schedulers)) + product_cycles(product, rates)
         for own in agent.schedulers:
-            own[TENSOR] = end
+            own[TENSOR] = own[ASYNCHRONOUS] = end
         self._join(agent, product.queue, end, end + rates.product_latency)
         return max(now, end - rates.product_queue)
 
     def _transfer(self, agent: Agent, transfer: Transfer, detail: Any, now: float) -> float:
         rates, free, access = self.rates, agent.free, transfer.access
         cycles = transfer_cycles(transfer, detail[0] * transfer.bytes, rates, self.sms, self.what_if)
-        latency = rates.l2_latency + rates.copy_latency * transfer.bulk
+        latency = rates.copy_latency if transfer.bulk else rates.l2_latency
         early = self.what_if.early_loads and access.mode == "read"
         asked = max(0.0, now - latency - rates.dram_latency - max(cycles)) if early else now
         for resource, need in zip((PORT, L2, DRAM), cycles, strict=True):
             free[resource] = max(free[resource], asked) + need
         if access.mode == "read" or transfer.into:
             # Blocks that share a line all wait for the one that missed.
-            latency += rates.dram_latency * min(1.0, transfer.misses * transfer.sharers / transfer.fan_out)
-            read = done = max(now, max(free[PORT], free[L2], free[DRAM]) + latency)
+            missed = min(1.0, transfer.misses * transfer.sharers / transfer.fan_out)
+            latency += missed * (rates.dram_latency + rates.scatter_latency * transfer.scattered)
+            # Multiprocessors fall out of step, so only their first requests all come at once.
+            queued = rates.l2_queueing * cycles[1] + rates.dram_queueing * cycles[2]
+            if id(free) not in self._started:
+                self._started.add(id(free))
+                free[L2], free[DRAM] = free[L2] + latency, free[DRAM] + latency
+            read = done = max(now, free[PORT] + latency + queued, free[L2], free[DRAM])
         else:
-            read = now if self.what_if.free_arithmetic else free[PORT] + rates.copy_latency * transfer.bulk
+            read = now if self.what_if.free_arithmetic else free[PORT] + rates.signal_latency * transfer.bulk
             done = max(free[PORT], free[L2]) + latency
             self.drained = max(self.drained, done)
         if transfer.into:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass
+from functools import cache
 
 import numpy as np
 
@@ -13,11 +14,12 @@ from cake.cost.launch import Launch
 from cake.cost.measurements import Measurement
 from cake.cost.model import launches, symbols_for, total_us
 
-PRIOR, STEP, FORGIVEN = 0.04, 0.06, 0.05
+PRIOR, STEP, FORGIVEN = 0.08, 0.06, 0.05
 """The pull towards the first guess; a derivative's step; the error beyond which a time counts as an outlier."""
 DEFINING = ("issue", "fma")
 """These say what a cycle is, so they are not fitted."""
-FIT_EVENTS = 600
+FIT_EVENTS, MOVES = 1500, 3
+"""The events timed of each launch; and the moves made on one set of slopes, which cost far more than a move."""
 
 
 def prepare(measurement: Measurement) -> list[Launch]:
@@ -25,40 +27,45 @@ def prepare(measurement: Measurement) -> list[Launch]:
     return launches(program, symbols_for(program, measurement.shape, measurement.sm_count), measurement.data)
 
 
-def fit(measurements: Sequence[Measurement], rounds: int = 5, guess: Rates = Rates()) -> Rates:
-    """Robust least squares on the logarithms of rates and times. A rate that no time depends on keeps its guess."""
+def fit(measurements: Sequence[Measurement], rounds: int, guess: Rates) -> Rates:
+    """Robust least squares on the logarithms of rates and times, in which each family weighs the same. A rate that no
+    time depends on keeps its guess."""
     prepared = [prepare(each) for each in measurements]
     for launch in (launch for each in prepared for launch in each):
         launch.budget = min(launch.budget, FIT_EVENTS)
     measured, first = np.log([each.time_us for each in measurements]), np.log(astuple(guess))
+    sizes = Counter(each.family for each in measurements)
+    weights = np.array([len(measurements) / len(sizes) / sizes[each.family] for each in measurements])
 
-    def errors(point: np.ndarray) -> np.ndarray:
+    @cache
+    def errors_at(point: tuple[float, ...]) -> np.ndarray:
         rates = Rates(*np.exp(point).tolist())
         return np.log([total_us(each, rates) for each in prepared]) - measured
 
+    def errors(point: np.ndarray) -> np.ndarray:
+        return errors_at(tuple(point))
+
     def loss(point: np.ndarray) -> float:
-        return float(2 * FORGIVEN * np.hypot(errors(point), FORGIVEN).sum() + PRIOR**2 * ((point - first) ** 2).sum())
+        misfit = 2 * FORGIVEN * weights @ np.hypot(errors(point), FORGIVEN)
+        return float(misfit + PRIOR**2 * ((point - first) ** 2).sum())
 
     point, unit = first, np.eye(len(first))
     free = [name not in DEFINING for name in vars(guess)]
     for turn in range(rounds):
         # Times are maxima of straight lines, so the slopes are taken to either side in turn.
-        now, step = errors(point), STEP * (-1) ** turn
-        slopes = np.stack(
-            [(errors(point + step * axis) - now) / step if axis.any() else 0 * now for axis in unit * free], axis=1
-        )
-        weighted = slopes.T * FORGIVEN / np.hypot(now, FORGIVEN)
-        pull = weighted @ now + PRIOR**2 * (point - first)
-        moves = [
-            np.linalg.solve(weighted @ slopes + (PRIOR**2 + damping) * unit, pull) for damping in (0, 0.01, 0.1, 1)
-        ]
-        point = min([point, *(point - np.clip(move, -0.5, 0.5) for move in moves)], key=loss)
+        step = STEP * (-1) ** turn
+        slopes = np.stack([(errors(point + step * axis) - errors(point)) / step for axis in unit * free], axis=1)
+        for _ in range(MOVES):
+            weighted = slopes.T * weights * FORGIVEN / np.hypot(errors(point), FORGIVEN)
+            pull = weighted @ errors(point) + PRIOR**2 * (point - first)
+            moves = [np.linalg.solve(weighted @ slopes + (PRIOR**2 + damping) * unit, pull) for damping in (0, 0.1, 1)]
+            point = min([point, *(point - np.clip(move, -0.5, 0.5) for move in moves)], key=loss)
     return Rates(*(float(f"{rate:.4g}") for rate in np.exp(point)))
 
 
-def calibration_from(measurements: Sequence[Measurement], rounds: int = 5) -> Calibration:
-    some, source = measurements[0], f"fitted to {len(measurements)} microbenchmarks"
-    rates = fit(measurements, rounds)
+def calibration_from(measurements: Sequence[Measurement], rounds: int, guess: Rates) -> Calibration:
+    some, families = measurements[0], ", ".join(dict.fromkeys(each.family for each in measurements))
+    source, rates = f"fitted to {len(measurements)} times ({families})", fit(measurements, rounds, guess)
     return Calibration(some.program.target, some.card, some.driver, some.date, source, some.sm_count, rates)
 
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from cake.cost.calibration import Rates
 from cake.cost.engine import Agent, Engine, WhatIf, transfer_cycles
-from cake.cost.prices import PORT, RESOURCES, SCHEDULERS, SHARED, TENSOR, product_cycles
+from cake.cost.prices import PORT, RESOURCES, SCHEDULERS, SHARED, TENSOR, instruction_count, product_cycles
 from cake.cost.steps import Outline, Product, Step, Transfer
 from cake.cost.survey import Survey
 from cake.cost.walk import Team, teams_of
@@ -100,11 +100,18 @@ class Launch:
         for team in self.teams:
             for transfer, size in team.bytes.items():
                 self.traffic[transfer] += size * survey.blocks * self.evenness / kernel.cluster
+        self._in_use: dict[Tensor, float] = Counter()  # type: ignore[assignment]
+        """Of tensors that a loop reads again in each trip, the bytes that all resident blocks come back to."""
         for transfer in self.traffic:
             transfer.sharers = survey.sharers(transfer.access, self.sms * seats)
             transfer.readers = max(transfer.sharers, survey.sharers(transfer.access, self.sms * seats, transfer.loop))
             if transfer.delivers and transfer.delivers.multicast is not None:
                 transfer.fan_out = kernel.cluster
+        for team in self.teams:
+            for transfer, size in team.bytes.items():
+                if transfer.repeated_by and (trips := team.times[team.outline.ends[id(transfer.repeated_by)]]):
+                    clusters = self.sms * seats / kernel.cluster
+                    self._in_use[transfer.access.window.tensor] += size / trips * clusters / transfer.sharers
 
     def _sample_balance(self, outlines: list[Outline], odds: Mapping[int, float]) -> None:
         """Where a block works out its own share of the job, walk a few blocks to see how they differ."""
@@ -129,7 +136,7 @@ class Launch:
             tensor, reads = transfer.access.window.tensor, transfer.access.mode == "read"
             size, total = self.size(tensor), max(1.0, asked[tensor, reads])
             once = 0.0 if tensor.name in self._written and size < capacity else min(1 / transfer.readers, size / total)
-            spilled = min(1.0, max(0.0, size / capacity - 1))
+            spilled = min(1.0, max(0.0, min(size, self._in_use[tensor] or size) / capacity - 1))
             transfer.misses = once + spilled * max(0.0, 1 / transfer.readers - once)
             if not reads:
                 transfer.misses = once * max(0.0, 1 - capacity / 2 / min(size + 1, total))
@@ -148,8 +155,10 @@ class Launch:
         cycles = max(engine.drained, *(agent.time for agent in engine.agents), *(e for w, e in ends if 2 * w >= most))
         busy = self._busy(engine)
         cycles = max(cycles, *busy, 1.0)
-        load = busy[TENSOR] / cycles * self.used
-        return Outcome(cycles, rates.clock_mhz * (1 - rates.droop * load**2), busy, spent, engine)
+        load, fed = (busy[resource] / cycles * self.used for resource in (TENSOR, PORT))
+        clock = rates.clock_mhz * (1 - load * (rates.droop * load + rates.fed_droop * fed))
+        code = max(sum(instruction_count(step.counts) for step in team.times) for team in self.teams)
+        return Outcome(cycles + rates.cold_code * code, clock, busy, spent, engine)
 
     def _alone(self, step: Step, engine: Engine) -> list[float]:
         rates, action = engine.rates, step.action

@@ -196,7 +196,10 @@ def _lines(outcome: Outcome, rates: Rates) -> tuple[Entry, ...]:
     teams = [agent.team.name for agent in outcome.spent]
     for agent, spent in outcome.spent.items():
         for step, (loading, working, waiting) in spent.items():
-            parts = [("work", "arithmetic", at, working * share) for at, share in line_shares(step, rates).items()]
+            parts = [
+                ("work", "starting a copy" if step.lines[at]["copies"] else "arithmetic", at, working * share)
+                for at, share in line_shares(step, rates).items()
+            ]
             parts.append(("wait", "global load", next(iter(step.lines), step.where), loading * bool(step.needs)))
             parts.append(("wait", blocks_on(step.action) or "stores", step.where, waiting))
             for kind, name, at, amount in parts:

@@ -22,10 +22,14 @@ class Price(NamedTuple):
     """For each pipe, how long one warp keeps it busy. Each scheduler has its own pipes, but for shared memory."""
 
 
+def instruction_count(counts: Counts) -> float:
+    return sum(counts[name] for name in _INSTRUCTIONS)
+
+
 def pipe_cycles(counts: Counts, rates: Rates, conflicts: bool = True) -> list[float]:
     """One warp's cycles in each of `PIPES`."""
     return [
-        rates.issue * sum(counts[name] for name in _INSTRUCTIONS),
+        rates.issue * instruction_count(counts),
         rates.alu * counts["alu"],
         rates.fma * counts["fma"],
         rates.special * counts["special"],
@@ -44,9 +48,13 @@ def delays(counts: Counts, rates: Rates) -> float:
     )
 
 
-def price(step: Step, rates: Rates, conflicts: bool = True) -> Price:
+def price(step: Step, rates: Rates, conflicts: bool = True, beside_tensor: bool = False) -> Price:
     cycles = pipe_cycles(step.counts, rates, conflicts)
-    busy = rates.lone_warp * max(cycles)
+    cycles[ISSUE] *= rates.beside_tensor if beside_tensor else 1.0
+    # The slow pipes report through a few counters, so a warp mostly waits for a whole batch of their results.
+    quick, slow = max(cycles[:SPECIAL]), sum(cycles[SPECIAL:])
+    quick_share = (step.counts["alu"] + step.counts["fma"]) / max(1.0, instruction_count(step.counts))
+    busy = rates.lone_warp * (max(quick, slow) + rates.in_turn * min(quick, slow) * quick_share)
     chain = sum(getattr(rates, latency) * hops for latency, hops in step.path[1])
     # A warp issues in order, so the compiler hides only a part of the shorter under the longer.
     alone = (busy**2 + chain**2) ** 0.5 + delays(step.counts, rates)

@@ -10,7 +10,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from cake.cost.banks import LINE, bank_passes, global_footprint
+from cake.cost.banks import LINE, bank_passes, copied_rows, global_footprint
 from cake.cost.calibration import Rates
 from cake.cost.compiler import Compiler
 from cake.cost.survey import Survey, values_in
@@ -69,6 +69,12 @@ class Transfer(effects.Effect):
     delivers: effects.Delivers | None
     where: Location
     loop: For | None
+    repeated_by: For | None = None
+    """The innermost loop in each trip of which it moves the same bytes again."""
+    scattered: bool = False
+    """Whether a bulk copy's rows lie apart."""
+    lines: float = 1.0
+    """How many cache lines a bulk copy touches, for each that aligned rows would."""
     misses: float = 1.0
     """The share of the bytes that DRAM moves."""
     sharers: float = 1.0
@@ -117,6 +123,9 @@ class Outline:
         self._just_loaded, self._compiler = "", Compiler(survey)
         self._paths: dict[str, Path] = {}
         self._open: Step | None = None
+        self._loops: list[For | While] = []
+        self.ends: dict[int, Step] = {}
+        """The step that ends each trip of a loop, by the loop's identity."""
         first = len(steps)
         self.body = self._block(survey.kernel.body)
         self.steps = steps[first:]
@@ -126,10 +135,12 @@ class Outline:
         self._open = None
         if closing:
             self._loading.update(_loaded_for_next_trip(body))
+            self._loops.append(closing)
         with self._compiler.inside(body, closing):
             self._add(body, parts)
         if closing:
-            self._charge(self._step(parts), closing.where, {"alu": 2, "branch": 1})
+            self.ends[id(self._loops.pop())] = end = self._step(parts)
+            self._charge(end, closing.where, {"alu": 2, "branch": 1})
         self._open = None
         return parts
 
@@ -226,6 +237,7 @@ class Outline:
         self, instruction: Instruction, access: effects.GlobalAccess, delivers: effects.Delivers | None, counts: Any
     ) -> Transfer:
         into: Value | None = instruction.defines
+        scattered, straddled = (False, 1.0) if access.layout else copied_rows(self.survey, access)
         if access.layout:
             size, lines = global_footprint(self.survey, access, counts["memory"])
             counts["passes"] += max(lines, size / LINE)
@@ -242,7 +254,17 @@ class Outline:
             delivers,
             instruction.where,
             self._compiler.loop,
+            self._repeating(access),
+            scattered,
+            straddled,
         )
+
+    def _repeating(self, access: effects.GlobalAccess) -> For | None:
+        sources = self.survey.sources(values_in(access.window.start))
+        if any(len(self.survey.writers.get(name, ())) > 1 for name in sources):
+            return None
+        counted = (loop for loop in reversed(self._loops) if isinstance(loop, For))
+        return next((loop for loop in counted if loop.index.name not in sources), None)
 
     @staticmethod
     def _charge(step: Step, where: Location, counts: Any) -> None:

@@ -10,6 +10,18 @@ _SEQUENCES = {"div": 8, "sqrt": 7, "exp": 6, "log": 20, "log1p": 24, "sin": 20, 
 """The ordinary instructions that refine one approximate result."""
 _EITHER = {"alu": 0.5, "fma": 0.5}
 """The compiler deals these to whichever pipe is free."""
+FOLDS_INTO = {"mul": ("add", "sub"), "and": ("or", "xor")}
+"""One instruction does both: a multiply-add, or a function of three bit patterns."""
+
+
+def _folded(node: Apply) -> Apply | None:
+    """The operand whose operation this one takes in. An instruction has room for only one constant."""
+    for arg in node.args:
+        if not isinstance(arg, Apply) or node.op not in FOLDS_INTO.get(arg.op, ()):
+            continue
+        if sum(isinstance(each, Const) for each in (*node.args, *arg.args)) < 2:
+            return arg
+    return None
 
 
 def _operation(node: Apply) -> dict[str, float]:
@@ -43,11 +55,16 @@ def formula_cost(value: Value, formula: Expr) -> dict[str, float]:
     def visit(node: Expr) -> float:
         if not isinstance(node, Apply | Cast) or not any(isinstance(leaf, Value) for leaf in leaves(node)):
             return 0
-        own = _operation(node) if isinstance(node, Apply) else _conversion(node)
+        if isinstance(node, Cast):
+            own, operands = _conversion(node), [node.arg]
+        elif inner := _folded(node):
+            own, operands = _operation(inner), [*inner.args, *(arg for arg in node.args if arg is not inner)]
+        else:
+            own, operands = _operation(node), [*node.args]
         for pipe, count in own.items():
             work[pipe] = work.get(pipe, 0) + count * (1 if is_scalar(node) else value.slots)
         steps = max(1, 0.7 * sum(own.values())) if own else 0
-        return steps + max(map(visit, node.args if isinstance(node, Apply) else [node.arg]))
+        return steps + max(map(visit, operands))
 
     depth = visit(formula)
     return {**work, "depth": depth} if work else {}

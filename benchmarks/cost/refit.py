@@ -1,0 +1,25 @@
+"""Fit the shipped H100 rates to the kept measurements, and once more without each family, for `accuracy.py`.
+
+python benchmarks/cost/refit.py    # needs no GPU, and about an hour of one core
+"""
+
+import multiprocessing
+
+from accuracy import FAMILIES, FOLDS, kept
+
+from cake.cost.calibration import SHIPPED, Rates
+from cake.cost.fit import calibration_from
+
+ROUNDS = 3
+
+
+def refit(left_out):
+    rows = [each for family in ("micro", *FAMILIES) if family != left_out for each in kept(family)]
+    path = FOLDS / f"without_{left_out}.json" if left_out else SHIPPED / "sm_90a.json"
+    calibration_from(rows, ROUNDS, Rates()).save(path)
+    print(f"wrote {path}", flush=True)
+
+
+if __name__ == "__main__":
+    with multiprocessing.Pool() as pool:
+        pool.map(refit, [None, *FAMILIES], chunksize=1)
