@@ -121,7 +121,7 @@ class Estimate:
             busy = sorted(kernel.utilization.items(), key=lambda pair: -pair[1])
             lines += [
                 "",
-                f"{kernel.name}: {time}{kernel.blocks} blocks; a multiprocessor has room for "
+                f"{kernel.name}: {time}{kernel.blocks} blocks; by a guess at their registers, a multiprocessor holds "
                 f"{kernel.blocks_per_sm}, which makes {kernel.waves:.2f} waves",
                 "  busy: " + ", ".join(f"{name} {share:.0%}" for name, share in busy if share >= 0.005),
                 "  counts: " + ", ".join(f"{name} {count:.3g}" for name, count in kernel.counts.items() if count),

@@ -121,7 +121,7 @@ def summary_line(entry: Entry) -> str:
         outcome += ", but it spills or serializes" * entry.slow
     return (
         f"{entry.id:>4}  {entry.status:<8}  {outcome}"
-        + f"  ({textwrap.shorten(entry.candidate.note, 70, placeholder='...')})" * bool(entry.candidate.note)
+        + f"  ({textwrap.shorten(entry.candidate.note, 200, placeholder='...')})" * bool(entry.candidate.note)
     )
 
 
