@@ -117,7 +117,7 @@ def summary_line(entry: Entry) -> str:
         outcome = f"{latest.time_us:.1f} us" + (f", {latest.speedup:.2f}x {latest.baseline}" if latest.speedup else "")
         outcome += ", measured again" * bool(entry.confirmation)
     else:
-        outcome = f"estimated {entry.estimate_us:.1f} us" if entry.estimate_us else "no estimate"
+        outcome = f"estimated {entry.estimate_us:.1f} us" if entry.estimate_us else "not timed, and no estimate"
         outcome += ", but it spills or serializes" * entry.slow
     return (
         f"{entry.id:>4}  {entry.status:<8}  {outcome}"
