@@ -274,3 +274,23 @@ def test_a_seed_gives_the_same_run_again():
 def test_bad_options_are_refused(options, complaint):
     with pytest.raises((ValueError, TypeError), match=complaint):
         stress(copy_out, X, np.zeros_like(X), **options)
+
+
+@pytest.mark.parametrize("length", [256, 384, 1024, 1056])
+def test_tma_cuts_a_long_row_into_boxes(length):
+    @cake.schedule(target="sm_90a", static=[N])
+    def through(x: Tensor[f32, N], out: Out[f32, N]):
+        team, box, landed = cake.role("team", warps=1), cake.shared(f32, x.shape[0]), cake.barrier("landed")
+        cake.grid(1)
+        with team, cake.leader():
+            landed.arrive(bytes=4 * x.shape[0])
+            box.tma_load(x, 0, done=landed)
+            landed.wait(0)
+            box.tma_store(out, 0)
+            cake.store_wait(0)
+
+    x, out = np.arange(length, dtype=np.float32), np.zeros(length, np.float32)
+    through(x, out)
+    assert (out == x).all()
+    with pytest.raises(cake.ScheduleError, match="rows of 260 elements"):
+        through.trace({"N": 260})

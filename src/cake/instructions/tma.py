@@ -31,8 +31,9 @@ def _box(view: View) -> tuple[int, int]:
     """Swizzled buffers take one box a slab. A box is dense, so without a swizzle it spans whole rows."""
     rows = next(size for size in range(min(view.rows, MAX_BOX), 0, -1) if view.rows % size == 0)
     cols = min(view.cols, view.buffer.slab_cols)
-    if view.rows == 1 and not view.buffer.swizzle and cols % MAX_BOX == 0:
-        cols = MAX_BOX
+    if view.rows == 1 and not view.buffer.swizzle and cols > MAX_BOX:
+        aligned = range(MAX_BOX, 0, -128 // view.dtype.size)
+        cols = next((size for size in aligned if cols % size == 0), cols)
     return rows, cols
 
 
@@ -58,10 +59,16 @@ def _check_copy(view: View, window: Window) -> None:
         view.cols % buffer.slab_cols == 0 if buffer.swizzle else view.rows == 1 or view.cols == buffer.cols + buffer.pad
     )
     require(
-        dense and cols <= MAX_BOX and cols * view.dtype.size % 16 == 0,
+        dense,
         FORM,
-        f"`{view}` is not whole rows, or whole swizzle slabs, of at most {MAX_BOX} elements and a multiple of 16 bytes",
+        f"this view of `{buffer}` is not whole rows, or whole swizzle slabs",
         "swizzle the buffer instead of padding it, and copy whole slabs",
+    )
+    require(
+        cols <= MAX_BOX and cols * view.dtype.size % 16 == 0,
+        FORM,
+        f"TMA cannot copy rows of {cols} elements of `{buffer}`: at most {MAX_BOX}, and a multiple of 16 bytes",
+        "swizzle the buffer; a single row may be longer, if it is a multiple of 128 bytes",
     )
     require(
         not (
