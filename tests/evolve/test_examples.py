@@ -1,4 +1,5 @@
 import runpy
+import shutil
 from pathlib import Path
 
 import pytest
@@ -18,3 +19,10 @@ def test_the_demo_labels_the_digits(tmp_path):
     pytest.importorskip("sklearn")
     (tmp_path / "best.py").write_text(read_seed("kmeans-assign")[0].source)
     assert runpy.run_path(str(EXAMPLES / "demo.py"))["label_digits"](tmp_path / "best.py")
+
+
+@pytest.mark.parametrize("name", ["kmeans-ir", "kmeans-cuda", "rmsnorm-ir"])
+def test_the_kept_clean_starts_open(cli, tmp_path, name):
+    run = shutil.copytree(EXAMPLES.parent / "benchmarks/clean_starts" / name, tmp_path / name)
+    assert cli("report", run, "-o", tmp_path / "run.html").status == 0
+    assert (tmp_path / "run.html").read_text().count("__global__" if "cuda" in name else "cake.role") >= 1
