@@ -35,7 +35,7 @@ def test_a_workspace_from_start_to_audit(cli, contract_file, seed):
         return cli("submit", "next.py", "--workspace", desk)
 
     rehearsal = cli("submit", desk / "mine.py", "--workspace", desk, "--dry-run").out
-    assert "inputs: the error is 0, of" in rehearsal and "registers, 0 bytes spilled" in rehearsal
+    assert "inputs: the error is 0, of" in rehearsal and "registers at launch, 0 bytes spilled" in rehearsal
     assert submit(seed).status == 0
     assert "may not import `cake.kernels`" in submit("import cake.kernels\n" + seed).out
     assert "all 2 submissions are used" in submit(seed + "\n").err

@@ -94,7 +94,8 @@ def _spelled(shape: Shape) -> str:
 
 def _usage(compiled: Compiled, shape: Shape) -> list[str]:
     return [
-        f"compiled {name} at {_spelled(shape)}: {used.registers} registers, {used.spill_store_bytes} bytes spilled"
+        f"compiled {name} at {_spelled(shape)}: {used.registers} registers at launch, "
+        f"{used.spill_store_bytes} bytes spilled"
         for name, used in compiled.usage.items()
     ]
 

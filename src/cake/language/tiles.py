@@ -118,6 +118,9 @@ def concatenate(tiles: Sequence[Tile], axis: int) -> Tile:
 
 
 def pin(*values: Any) -> None:
-    """Make the compiler finish these values here, rather than after a later wait."""
+    """Make the compiler finish these values here, rather than after a later wait.
+
+    This binds NVRTC only. ptxas may still move them within a basic block, so read the SASS where it matters.
+    """
     for value in values:
         tracer.emit(Pin, value.expr if isinstance(value, Variable) else as_value(value))

@@ -33,7 +33,7 @@ SERIALIZED = Code(
     "W303",
     "performance",
     "wgmma instructions are serialized",
-    "leave an accumulator alone until its `wgmma_wait`, and give the role enough registers",
+    "wait for a product before its accumulator is touched or its loop repeats, and give the role enough registers",
     "warning",
 )
 BUDGET_IGNORED = Code(
