@@ -5,7 +5,6 @@ to two centroids than to the origin.
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import cake
@@ -92,7 +91,7 @@ def store_labels(labels: Tensor, x: Tensor, centroids: Tensor, batch: Any, first
     labels[batch, row] = label
 
 
-def _nth(values: Sequence[Any], turn: Any) -> Any:
+def _nth(values: Any, turn: Any) -> Any:
     """Lanes that hold the same rows take one each."""
     chosen = values[-1]
     for nth in reversed(range(len(values) - 1)):
