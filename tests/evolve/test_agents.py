@@ -40,6 +40,9 @@ def test_a_workspace_from_start_to_audit(cli, contract_file, seed):
     assert "may not import `cake.kernels`" in submit("import cake.kernels\n" + seed).out
     assert "all 2 submissions are used" in submit(seed + "\n").err
 
+    untimed = cli("study", desk).out
+    assert "No speed-up was measured" in untimed and "0.00x" not in untimed
+
     workspace.open_run(Path("copy")).measured("search", {1: Measurement("measured", (), 2.0, "torch", 3.0, card="c")})
     merged = cli("submit", "--workspace", desk, "--merge", "copy", "--json").json
     assert [each["status"] for each in merged["candidates"]] == ["measured", "refused"]

@@ -61,8 +61,9 @@ def run(
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "study.json").write_text(json.dumps({"version": 1, **document}, indent=2) + "\n")
     study.plot(document, folder / "study.svg")
+    cell = "{:.2f}x" if document["card"] else "-"
     rows = [
-        [arm, result["runs"], *(f"{result['curve'][-1][key]:.2f}x" for key in ("median", "least", "most"))]
+        [arm, result["runs"], *(cell.format(result["curve"][-1][key]) for key in ("median", "least", "most"))]
         for arm, result in document["arms"].items()
     ]
     measured = (
