@@ -1,6 +1,6 @@
 """Fit the shipped H100 rates to the kept measurements, and once more without each family, for `accuracy.py`.
 
-python benchmarks/cost/refit.py    # needs no GPU, and about an hour of one core
+python benchmarks/cost/refit.py    # needs no GPU, and over an hour of one core
 """
 
 import multiprocessing
@@ -10,7 +10,7 @@ from accuracy import FAMILIES, FOLDS, kept
 from cake.cost.calibration import SHIPPED, Rates
 from cake.cost.fit import calibration_from
 
-ROUNDS = 3
+ROUNDS = 4
 
 
 def refit(left_out):

@@ -14,7 +14,7 @@ from cake.cost.launch import Launch
 from cake.cost.measurements import Measurement
 from cake.cost.model import launches, symbols_for, total_us
 
-PRIOR, STEP, FORGIVEN = 0.08, 0.06, 0.05
+PRIOR, STEP, FORGIVEN = 0.25, 0.06, 0.05
 """The pull towards the first guess; a derivative's step; the error beyond which a time counts as an outlier."""
 DEFINING = ("issue", "fma")
 """These say what a cycle is, so they are not fitted."""
