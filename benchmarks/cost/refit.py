@@ -10,13 +10,14 @@ from accuracy import FAMILIES, FOLDS, kept
 from cake.cost.calibration import SHIPPED, Rates
 from cake.cost.fit import calibration_from
 
-ROUNDS = 4
+ROUNDS, PRIOR = 4, 0.25
+"""Whole kernels mix many rates, so without a firm pull the fit trades one for another and predicts others worse."""
 
 
 def refit(left_out):
     rows = [each for family in ("micro", *FAMILIES) if family != left_out for each in kept(family)]
     path = FOLDS / f"without_{left_out}.json" if left_out else SHIPPED / "sm_90a.json"
-    calibration_from(rows, ROUNDS, Rates()).save(path)
+    calibration_from(rows, ROUNDS, Rates(), PRIOR).save(path)
     print(f"wrote {path}", flush=True)
 
 

@@ -14,7 +14,7 @@ from cake.cost.launch import Launch
 from cake.cost.measurements import Measurement
 from cake.cost.model import launches, symbols_for, total_us
 
-PRIOR, STEP, FORGIVEN = 0.25, 0.06, 0.05
+PRIOR, STEP, FORGIVEN = 0.08, 0.06, 0.05
 """The pull towards the first guess; a derivative's step; the error beyond which a time counts as an outlier."""
 DEFINING = ("issue", "fma")
 """These say what a cycle is, so they are not fitted."""
@@ -27,7 +27,7 @@ def prepare(measurement: Measurement) -> list[Launch]:
     return launches(program, symbols_for(program, measurement.shape, measurement.sm_count), measurement.data)
 
 
-def fit(measurements: Sequence[Measurement], rounds: int, guess: Rates) -> Rates:
+def fit(measurements: Sequence[Measurement], rounds: int, guess: Rates, prior: float) -> Rates:
     """Robust least squares on the logarithms of rates and times, in which each family weighs the same. A rate that no
     time depends on keeps its guess."""
     prepared = [prepare(each) for each in measurements]
@@ -47,7 +47,7 @@ def fit(measurements: Sequence[Measurement], rounds: int, guess: Rates) -> Rates
 
     def loss(point: np.ndarray) -> float:
         misfit = 2 * FORGIVEN * weights @ np.hypot(errors(point), FORGIVEN)
-        return float(misfit + PRIOR**2 * ((point - first) ** 2).sum())
+        return float(misfit + prior**2 * ((point - first) ** 2).sum())
 
     point, unit = first, np.eye(len(first))
     free = [name not in DEFINING for name in vars(guess)]
@@ -57,15 +57,17 @@ def fit(measurements: Sequence[Measurement], rounds: int, guess: Rates) -> Rates
         slopes = np.stack([(errors(point + step * axis) - errors(point)) / step for axis in unit * free], axis=1)
         for _ in range(MOVES):
             weighted = slopes.T * weights * FORGIVEN / np.hypot(errors(point), FORGIVEN)
-            pull = weighted @ errors(point) + PRIOR**2 * (point - first)
-            moves = [np.linalg.solve(weighted @ slopes + (PRIOR**2 + damping) * unit, pull) for damping in (0, 0.1, 1)]
+            pull = weighted @ errors(point) + prior**2 * (point - first)
+            moves = [np.linalg.solve(weighted @ slopes + (prior**2 + damping) * unit, pull) for damping in (0, 0.1, 1)]
             point = min([point, *(point - np.clip(move, -0.5, 0.5) for move in moves)], key=loss)
     return Rates(*(float(f"{rate:.4g}") for rate in np.exp(point)))
 
 
-def calibration_from(measurements: Sequence[Measurement], rounds: int, guess: Rates) -> Calibration:
+def calibration_from(
+    measurements: Sequence[Measurement], rounds: int, guess: Rates, prior: float = PRIOR
+) -> Calibration:
     some, families = measurements[0], ", ".join(dict.fromkeys(each.family for each in measurements))
-    source, rates = f"fitted to {len(measurements)} times ({families})", fit(measurements, rounds, guess)
+    source, rates = f"fitted to {len(measurements)} times ({families})", fit(measurements, rounds, guess, prior)
     return Calibration(some.program.target, some.card, some.driver, some.date, source, some.sm_count, rates)
 
 
