@@ -353,6 +353,27 @@ def test_threads_keep_lists_at_indices_that_depend_on_data(judge):
 
 
 @schedule
+def halving(x: Tensor[f32, 4], out: Out[f32, 128], *, synced=True):
+    team, parts = cake.role("team", warps=4), cake.shared(f32, 4, stages=2)
+    cake.grid(1)
+    with team:
+        turn, total = cake.var(0), cake.var(x[0])
+        for _ in cake.repeat_while(lambda: total > 1.0):
+            turn ^= 1
+            with cake.leader("warp"):
+                parts[turn][cake.warp()] = total * x[cake.warp()]
+            if synced:
+                team.sync()
+            total.set(parts[turn][0] + parts[turn][3])
+        out[cake.thread()] = total
+
+
+def test_a_loop_that_data_ends_alternates_two_buffers(judge):
+    judge.proves(halving)
+    assert [found.code.id for found in judge.report(halving, synced=False).errors] == ["E301"]
+
+
+@schedule
 def scatter(picks: Tensor[i32, 128], out: Out[i32, 128], *, by="ticket", bounded=True, width=1):
     team, table, count = cake.role("team", warps=4), cake.shared(i32, 130), cake.shared(i32, 1)
     cake.grid(1)

@@ -397,7 +397,8 @@ class Control:
     def _test(self, state: State, walker: Walker, registers: Registers, step: Step) -> int | None:
         loop, mask = step.subject, registers[MASK]
         condition, tick = loop.test(registers), registers[loop.tick]
-        forks = bool(loop.holds & (SIGNALS | QUEUES)) and not self.uncertain
+        follows = self.precision.follows_data and type(condition) is Form and not condition.varies
+        forks = (bool(loop.holds & (SIGNALS | QUEUES)) or follows) and not self.uncertain
         if type(tick) is Form:
             forks = True
             with suppress(Undetermined):

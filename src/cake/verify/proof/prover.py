@@ -62,6 +62,8 @@ class Prover:
             proved = proved or any(map(self._induce, _PRECISIONS[1:]))
             if (not proved or self._needs_witnesses) and self._refute(2 * _QUICK_WITNESSES if proved else None):
                 return finding
+            if not proved and self._doubts and self._settle_doubts():
+                return finding
         except Unanalyzable as problem:
             self._skip(problem)
             return finding
@@ -178,6 +180,11 @@ class Prover:
                 replace(error.diagnostic, details={**error.diagnostic.details, "shape": shape, **data})
             )
         return bool(failures)
+
+    def _settle_doubts(self) -> bool:
+        """A summed-up loop leaves its accesses and counters uncertain, so launch again and count its trips."""
+        self._witnesses, self.finding.shapes = Witnesses(self.prepared, follows_data=True), []
+        return self._refute(None)
 
     def _witness(self, witnesses: Witnesses, shape: Shape, budget: int) -> Outcome:
         while True:

@@ -29,6 +29,8 @@ class Precision:
     """Trip counts up to this are told apart. In a witness, it is the longest that data gives."""
     thorough: bool = False
     """Reason about products and quotients, and split on every uniform branch."""
+    follows_data: bool = False
+    """In a witness, run a loop that data ends trip by trip, even if it holds no barrier."""
 
 
 @dataclass(eq=False)

@@ -30,8 +30,8 @@ class Outcome:
 
 
 class Witnesses:
-    def __init__(self, prepared: Prepared) -> None:
-        self.prepared, self.steps = prepared, 0
+    def __init__(self, prepared: Prepared, follows_data: bool = False) -> None:
+        self.prepared, self.follows_data, self.steps = prepared, follows_data, 0
         kernel = prepared.kernel
         self._stages = max([2, *(each.stages for each in kernel.barriers), *(each.stages for each in kernel.buffers)])
         self._context = Context(0)
@@ -164,7 +164,8 @@ class Witnesses:
             launch = self.prepared.launch({**symbols, **dict(zip(BLOCK, block, strict=True))})
             solved = self._context.solver.work
             self._context.most_work = solved + budget
-            execution = Execution(self.prepared, launch, Precision(window=2 * self._stages + 2, thorough=True), budget)
+            precision = Precision(window=2 * self._stages + 2, thorough=True, follows_data=self.follows_data)
+            execution = Execution(self.prepared, launch, precision, budget)
             try:
                 for state in settle(execution, execution.start(self._context.known({}, {}))):
                     try:
