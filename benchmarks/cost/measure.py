@@ -21,6 +21,7 @@ from cake.cost.measurements import Measurement
 from cake.microbenchmarks import microbenchmarks
 from cake.runtime.compiler import compile_program
 from cake.runtime.device import why_no_gpu
+from cake.runtime.ptxas import is_slow
 from cake.runtime.samples import sample_arguments
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -77,10 +78,11 @@ def kda():
     from cake.kernels.kda.prefill import prefill
 
     shapes = [{"B": b, "T": t, "H": h, "HV": h, "POOL": b} for b, t, h in [(1, 8192, 96), (8, 1024, 64), (1, 4096, 32)]]
-    choices = grid(teams=(1, 2), preparers=(4, 5, 6), gate=("sigmoid", "softplus")) + grid(stages=(8,), width=(32, 64))
+    choices = grid(teams=(1, 2), preparers=(4, 5, 6), stages=(8, 10), width=(32, 64))
     yield from variants("kda", prefill, shapes, choices, absent=("offsets", "slots", "pages"))
     shapes = [{"B": b, "T": 1, "H": 32, "HV": 32, "POOL": b} for b in (4, 64)]
-    yield from variants("kda", decode, shapes, grid(held=(4, 16), warps=(2, 8)), absent=("offsets", "slots", "pages"))
+    choices = grid(held=(4, 8, 16), warps=(2, 4, 8))
+    yield from variants("kda", decode, shapes, choices, absent=("offsets", "slots", "pages"))
 
 
 def others():
@@ -119,12 +121,13 @@ PLANS = []
 
 
 def admitted(number):
-    """The model knows nothing of spills, so only programs that end and compile without a warning are timed."""
+    """Only what `cake evolve` would time: programs that end, and that the compiler has not made slow."""
     try:
         planned = PLANS[number]()
         program = planned[0].program
         stuck = any(launch.run(Rates()).engine.forced for launch in prepare(planned[0]))
-        return [] if stuck or compile_program(program).diagnostics else planned
+        slow = any(is_slow(found.code.id, found.details) for found in compile_program(program).diagnostics)
+        return [] if stuck or slow else planned
     except (ScheduleError, TypeError, ValueError) as refusal:
         print(f"left out: {refusal}"[:200])
         return []

@@ -44,6 +44,7 @@ def test_a_spill_is_a_warning_at_the_schedule():
 
     (found,) = compile_program(greedy.trace(), check=False).diagnostics
     assert (found.code.id, found.severity, found.where) == ("W301", "warning", greedy.where)
+    assert ptxas.is_slow("W301", found.details) and not ptxas.is_slow("W301", {"bytes": 20})
 
 
 def test_warnings_are_read_by_their_text(toys):

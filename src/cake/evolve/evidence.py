@@ -13,7 +13,7 @@ from pathlib import Path
 
 from cake.evolve.records import Candidate, Finding, Refusal, Screening
 from cake.evolve.sandbox import trace_candidate
-from cake.evolve.store import SLOW_CODES, Entry, Run
+from cake.evolve.store import Entry, Run
 from cake.evolve.workspace import open_run
 from cake.ir.diagnostics import ScheduleError
 from cake.ir.program import Program
@@ -78,7 +78,7 @@ def groups_of(samples: Sequence[Sample]) -> list[Group]:
     members: dict[str, dict[Sample, Finding]] = defaultdict(dict)
     for sample in samples:
         for found in sample.entry.findings:
-            if found.severity == "error" or found.code in (*SLOW_CODES, "mispredicted"):
+            if found.severity == "error" or found.slow or found.code == "mispredicted":
                 members[signature_of(found)].setdefault(sample, found)
     groups = [Group(signature, next(iter(each.values())), list(each)) for signature, each in members.items()]
     return sorted(groups, key=lambda group: -len(group.samples))

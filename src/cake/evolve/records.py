@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from cake.ir.diagnostics import Diagnostic
+from cake.runtime.ptxas import is_slow
 
 Arm = Literal["ir", "cuda"]
 Status = Literal["proposed", "refused", "wrong", "passed", "failed", "measured"]
@@ -54,10 +55,15 @@ class Finding:
         def own_line(places: list[Any]) -> int:
             return next((int(at["line"]) for at in places if at["file"] in FILE_NAMES.values()), 0)
 
-        details = {key: found[key] for key in ("role", "resource", "stage", "shape") if found.get(key) is not None}
+        kept = ("role", "resource", "stage", "shape", "bytes")
+        details = {key: found[key] for key in kept if found.get(key) is not None}
         details |= {str(at["label"]): f"line {own_line([at])}" for at in found["related"] if own_line([at])}
         code, message, severity, fix = (str(found[key])[:2000] for key in ("code", "message", "severity", "fix"))
         return Finding(stage, code, message, severity, own_line([found, *found["called_from"]]), fix, route, details)
+
+    @property
+    def slow(self) -> bool:
+        return is_slow(self.code, self.details)
 
     def describe(self, source: str = "") -> str:
         lines = [f"{self.severity}[{self.code}] at {self.stage}: {self.message}"]

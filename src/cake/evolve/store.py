@@ -23,7 +23,6 @@ from cake.evolve.records import Arm, Candidate, Finding, Measurement, Screening,
 
 VERSION = 1
 FILE = "run.sqlite"
-SLOW_CODES = ("W301", "W303")
 _SCHEMA = """
 CREATE TABLE settings (name TEXT PRIMARY KEY, value TEXT NOT NULL);
 CREATE TABLE candidates (
@@ -89,8 +88,8 @@ class Entry:
 
     @property
     def slow(self) -> bool:
-        """It spills or serializes, which the cost model does not see."""
-        return any(found.code in SLOW_CODES for found in self.findings)
+        """It spills more than a few registers or serializes, which the cost model does not see."""
+        return any(found.slow for found in self.findings)
 
     @property
     def rank(self) -> tuple[int, float, int]:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from cake.codegen.abi import Lowered
 from cake.ir.diagnostics import Code, Diagnostic, Location
@@ -44,6 +46,15 @@ BUDGET_IGNORED = Code(
     "warning",
 )
 
+SLIGHT_SPILL = 32
+"""Bytes a thread. So few are often spilled outside the hot loops, and the fastest variant may be such a one."""
+
+
+def is_slow(code: str, details: Mapping[str, Any]) -> bool:
+    """Whether a warning means a loss of speed that the cost model does not see."""
+    return code == SERIALIZED.id or (code == SPILL.id and details.get("bytes", math.inf) > SLIGHT_SPILL)
+
+
 _FRAME = r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads"
 
 
@@ -74,7 +85,7 @@ def read_warnings(log: str, lowered: Lowered) -> Iterator[Diagnostic]:
                 SPILL,
                 f"`{entry.name}` spills {used.spill_store_bytes} bytes a thread and loads {used.spill_load_bytes} back",
                 where,
-                details=details,
+                details={**details, "bytes": used.spill_store_bytes},
             )
         elif used.stack_bytes:
             yield Diagnostic(
