@@ -1,7 +1,8 @@
 """`cake.kernels.fused_moe` against copy bandwidth and PyTorch's grouped GEMMs: `python benchmarks/moe.py`.
 
 The peer is given its routes already sorted, runs `torch._scaled_grouped_mm` with row scales, and is replayed as a CUDA
-graph. Needs an H100 and torch.
+graph. The error is the greater of those with spread routes and with two experts taking them all.
+Needs an H100 and torch.
 """
 
 from collections.abc import Callable
@@ -41,6 +42,11 @@ def grouped_gemms(x, w13, w13_scale, w2, w2_scale, topk_ids, topk_weights) -> Ca
     return lambda keep=run: graph.replay()
 
 
+def worst_error(inputs: dict[str, torch.Tensor]) -> float:
+    wanted = mixture(**{**inputs, "x": inputs["x"].double()})
+    return FUSED_MOE.error(inputs, {"out": wanted}, {"out": fused_moe(**inputs).double()})
+
+
 def main() -> None:
     source, copy = (torch.empty(1 << 30, device="cuda", dtype=torch.uint8) for _ in range(2))
     bandwidth = 2 * source.numel() / measure({"copy": partial(copy.copy_, source)})["copy"].gpu_us
@@ -48,8 +54,7 @@ def main() -> None:
         most = FUSED_MOE.draw("spread", sizes(256, HIDDEN, features, EXPERTS, CHOICES), 0, "cuda")
         for tokens in (8, 16, 32, 64, 128, 256):
             inputs = {**most, **{name: most[name][:tokens] for name in ("x", "topk_ids", "topk_weights")}}
-            wanted = mixture(**{**inputs, "x": inputs["x"].double()})
-            error = FUSED_MOE.error(inputs, {"out": wanted}, {"out": fused_moe(**inputs).double()})
+            error = max(worst_error(inputs), worst_error({**inputs, "topk_ids": inputs["topk_ids"] % 2}))
             cake, peer = measure({"cake": partial(fused_moe, **inputs), "torch": grouped_gemms(**inputs)}).values()
             share = len(inputs["topk_ids"].unique()) * 3 * features * HIDDEN / cake.gpu_us / bandwidth
             print(

@@ -3,6 +3,7 @@ import pytest
 
 from cake.kernels import fused_moe
 from cake.kernels.moe import schedules
+from cake.kernels.moe.reference import mixture
 from cake.kernels.moe.workload import FUSED_MOE
 from cake.runtime.compiler import compile_program
 
@@ -26,12 +27,13 @@ def test_larger_groups_give_the_same():
     assert error(inputs, out) < 2e-2
 
 
-def test_the_precise_route_is_right_and_sums_the_first_projection_in_float32():
-    inputs = FUSED_MOE.draw("lopsided", SHAPE, 1)
-    out = np.empty_like(inputs["x"])
-    schedules.fused_moe(*inputs.values(), out, precise=True)
-    assert error(inputs, out) < 2e-2
-    assert "HMMA.16816.F32" in compile_program(schedules.fused_moe.trace(parameters={"precise": True})).sass
+@pytest.mark.gpu
+@pytest.mark.parametrize("features", [256, 512])
+def test_a_token_with_one_or_two_experts_is_accurate_at_full_width(features):
+    shape = schedules.sizes(256, 7168, features, 4, 9)
+    inputs = FUSED_MOE.draw("lopsided", shape, 0, "cuda")
+    wanted = mixture(**{**inputs, "x": inputs["x"].double()})
+    assert FUSED_MOE.error(inputs, {"out": wanted}, {"out": fused_moe(**inputs).double()}) < 2e-2
 
 
 def test_ids_outside_the_experts_are_passed_over():

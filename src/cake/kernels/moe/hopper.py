@@ -13,14 +13,8 @@ from cake.kernels.moe.routing import F2, F2B, FB, HB, SIZE, E, F, G, H, R, T
 from cake.kernels.portable import multiply
 
 
-def _started(lefts: list[cake.View], right: cake.View, layout: cake.Layout) -> list[cake.Tile]:
-    parts = [cake.empty(f32, layout) for _ in lefts]
-    for part, left in zip(parts, lefts, strict=True):
-        cake.wgmma(part, left, right, accumulate=False)
-    return parts
-
-
 def _summed_in_float32(lefts: list[cake.View], right: cake.View, layout: cake.Layout) -> list[cake.Tile]:
+    """By `mma.sync`. `wgmma` sums fp8 products to about 14 bits, so some would be requantized to the wrong value."""
     parts = [cake.zeros(f32, layout) for _ in lefts]
     for start in cake.range(0, BLOCK, 32):  # Unrolled, the widened operands would spill.
         for part, left in zip(parts, lefts, strict=True):
@@ -44,15 +38,14 @@ def experts(
     *,
     stages: int = 2,
     crowd: int = 2,
-    precise: bool = False,
 ) -> None:
-    """`wgmma` sums fp8 products to about 14 bits, which now and then rounds a requantized value the other way. With
-    `precise`, the first projection is by `mma.sync`, which sums in float32."""
+    """`crowd` blocks share a multiprocessor."""
     (_, hidden, features), size, choices = w2.shape, members.shape[1], route_weights.shape[1]
     slices = features // BLOCK
     span = 128 // size  # The blocks of x in one slot: one for each of the gatherer's threads.
-    math = cake.role("math", warps=4, copies=2)
-    gatherer, loader = cake.role("gatherer", warps=4), cake.role("loader", warps=1)
+    math = cake.role("math", warps=4, copies=2, registers=176 // crowd)
+    gatherer = cake.role("gatherer", warps=4, registers=112 // crowd)
+    loader = cake.role("loader", warps=4, registers=48 // crowd)
     weights = cake.pipeline("weights", stages, producer=loader, consumer=math)
     tokens = cake.pipeline("tokens", 2, producer=gatherer, consumer=math)
     w_tile = weights.buffer(e4m3, (2 * BLOCK, BLOCK), swizzle=128)
@@ -102,26 +95,23 @@ def experts(
     with math as me:
         layout, own = cake.fragment(64, size), cake.fragment(16, size)
         for item in items:
-            expert = groups[item // slices, 0]
-            pairs = [member(item, nth) for nth in cake.col_index(layout).regs]
-            shares = cake.from_regs(
-                f32, layout.per_col, [route_weights[pair // choices, pair % choices] for pair in pairs]
-            )
             gate, up = cake.zeros(f32, layout), cake.zeros(f32, layout)
             for _ in stretches:
                 held = tokens.wait()
                 for first in cake.range(0, span * size, size):
                     slot, right = weights.wait(), x_tile[held].rows(first, size).T
                     lefts = [w_tile[slot].rows(half * BLOCK + 64 * me, 64) for half in range(2)]
-                    parts = (_summed_in_float32 if precise else _started)(lefts, right, layout)
-                    factors = [x_scales[held].load(layout.per_col, at=(half, first)) for half in range(2)]
-                    if not precise:
-                        cake.wgmma_wait(0)
+                    parts = _summed_in_float32(lefts, right, layout)
                     weights.release(slot)
-                    gate += parts[0] * factors[0]
-                    up += parts[1] * factors[1]
+                    gate += parts[0] * x_scales[held].load(layout.per_col, at=(0, first))
+                    up += parts[1] * x_scales[held].load(layout.per_col, at=(1, first))
                 tokens.release(held)
 
+            expert = groups[item // slices, 0]
+            pairs = [member(item, nth) for nth in cake.col_index(layout).regs]
+            shares = cake.from_regs(
+                f32, layout.per_col, [route_weights[pair // choices, pair % choices] for pair in pairs]
+            )
             swiglu = gate / (1 + cake.exp(-gate)) * up
             peaks.rows(4 * me + cake.warp(), 1).store(abs(swiglu).relabel(own).max(axis=0))
             math.sync(all_copies=True)

@@ -27,7 +27,6 @@ def fused_moe(
     group: int = tune(16, 32),
     stages: int = tune(2, 5),
     crowd: int = tune(2, 1),
-    precise: bool = False,
     portable: bool = False,
 ) -> None:
     """Each token's weighted sum of `w2 @ (silu(gate) * up)` over its experts, where `gate, up = w13 @ x`."""
@@ -48,7 +47,7 @@ def fused_moe(
     small, scales = cake.scratch(e4m3, x.shape, "small"), cake.scratch(f32, (x.shape[0], hidden // BLOCK), "scales")
     route(x, topk_ids, members, groups, total, small, scales, sums, experts=count)
     by_wgmma = "wgmma" in cake.target().features and not portable
-    on_hopper = hopper.experts.with_parameters(stages=stages, crowd=crowd, precise=precise)
+    on_hopper = hopper.experts.with_parameters(stages=stages, crowd=crowd)
     experts = on_hopper if by_wgmma else warp_mma.experts
     experts(small, scales, w13, w13_scale, w2, w2_scale, topk_weights, members, groups, total, sums)
     round_sums(sums, out)
