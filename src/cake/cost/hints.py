@@ -15,8 +15,6 @@ from cake.ir import effects
 from cake.ir.diagnostics import Location
 
 WORTHWHILE = 0.02
-LOCKSTEP = 0.05
-"""The share of their time that blocks lose by waiting for each other's stages, as measured on GEMMs."""
 
 
 class Finding(NamedTuple):
@@ -141,7 +139,7 @@ class Adviser:
                 f"from L2, which is {busy[L2] / self.outcome.cycles:.0%} busy",
                 "form a cluster, and let each block multicast its share",
                 transfer.where,
-                self._gain(WhatIf(multicast=True)) - LOCKSTEP * self.outcome.us,
+                self._gain(WhatIf(multicast=True)),
             )
 
     def _balance(self) -> Iterator[Finding]:
