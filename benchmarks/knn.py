@@ -10,6 +10,8 @@ self-search. Needs an H100 and `pip install -e '.[torch,bench,sklearn]'`.
 import argparse
 import csv
 import gzip
+import multiprocessing
+import os
 import random
 from collections.abc import Iterator
 from functools import partial
@@ -50,6 +52,13 @@ def error(queries: torch.Tensor, database: torch.Tensor, k: int) -> float:
     some = torch.linspace(0, queries.shape[1] - 1, CHECKED_QUERIES, device="cuda").long()
     wide = queries[:, some].double(), database.double()
     return search_error(*wide, nearest_rows(*wide, k), (distances[:, some].double(), indices[:, some].long()))
+
+
+def warm(row: ShapeRow, recorded: bool) -> None:
+    """Both sides compile for each shape, so many processes fill the caches first."""
+    for search in (knn,) if recorded else (knn, flashlib):
+        search(*inputs(row, "normal"), row.shape["K"])
+    torch.cuda.empty_cache()
 
 
 def run(rows: list[ShapeRow], recorded: bool) -> Iterator[dict[str, Any]]:
@@ -117,14 +126,18 @@ def main() -> None:
     parser.add_argument("--real", action="store_true", help="compare with scikit-learn on Fashion-MNIST instead")
     parser.add_argument("--fashion-mnist", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
     options = parser.parse_args()
-    print(torch.cuda.get_device_name())
     if options.real:
         return real_data(options.fashion_mnist)
     results, generator = [], random.Random(options.near)
-    for path in options.lists:
-        rows = read_shapes(path, list("BQMDK"))[:: options.every]
-        found = list(run(rows if options.near is None else [nearby(row, generator) for row in rows], options.recorded))
-        print(f"{path.name}: {summary(found)}", flush=True)
+    lists = {path: read_shapes(path, list("BQMDK"))[:: options.every] for path in options.lists}
+    if options.near is not None:
+        lists = {path: [nearby(row, generator) for row in rows] for path, rows in lists.items()}
+    # Nothing has touched the GPU yet, so forking is safe.
+    with multiprocessing.get_context("fork").Pool(len(os.sched_getaffinity(0))) as pool:
+        pool.starmap(warm, [(row, options.recorded) for rows in lists.values() for row in rows], chunksize=1)
+    for path, rows in lists.items():
+        found = list(run(rows, options.recorded))
+        print(f"{path.name} on {torch.cuda.get_device_name()}: {summary(found)}", flush=True)
         results += found
     if options.output:
         with options.output.open("w", newline="") as file:

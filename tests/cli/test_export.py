@@ -62,7 +62,7 @@ def test_a_folder_with_files_is_left_alone(cli, tmp_path):
 
 @pytest.mark.gpu
 @needs_nvcc
-@pytest.mark.parametrize("name", ["kmeans-assign", "matmul", "linear", "attention", "fused-moe"])
+@pytest.mark.parametrize("name", ["kmeans-assign", "matmul", "knn", "linear", "attention", "fused-moe"])
 def test_an_export_passes_its_own_test_on_a_gpu(cli, tmp_path, name):
     assert cli("export", name, "-o", tmp_path).status == 0
     assert "_launch: 0 of" in make(tmp_path, "test")

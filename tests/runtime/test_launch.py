@@ -10,7 +10,10 @@ import pytest
 
 from cake.codegen.abi import TensorMap
 from cake.runtime import arrays, plan, timing
+from cake.runtime.compiler import compile_program
 from cake.runtime.driver import DeviceError
+from cake.runtime.executable import Executable
+from cake.runtime.forking import map_forked
 from cake.runtime.memory import DeviceArray
 
 BF16 = ml_dtypes.bfloat16
@@ -290,3 +293,17 @@ def test_tuning_keeps_the_fastest_and_remembers_it_on_disk(fake, toys, monkeypat
     fake.launches.clear()
     toys.axpy.tuned()(x, None, out, 1.0)
     assert [launch.block[0] for launch in fake.launches] == [256]
+
+
+def test_programs_built_in_forked_processes_launch_here(fake, toys):
+    def build(warps):
+        executable = Executable(toys.axpy.trace(dtypes={"y": None}, parameters={"warps": warps}))
+        executable.compiled = compile_program(executable.program)
+        return executable
+
+    x, out = empty(1000), empty(1000)
+    toys.axpy(x, None, out, 1.5, warps=8)
+    for executable in map_forked(build, [2, 8]):
+        executable(x, out, 1.5)
+    direct, narrow, wide = fake.launches
+    assert (narrow.block, wide.block) == ((64, 1, 1), direct.block) and wide.words == direct.words

@@ -29,7 +29,7 @@ def run(
     domain: Annotated[
         list[str] | None, typer.Option(metavar="N=1:4096,D=16:512:16", help="Least and greatest extents, and a step.")
     ] = None,
-    shapes: Annotated[Path | None, typer.Option(metavar="FILE.csv", help="Shapes that matter most.")] = None,
+    shapes: Annotated[list[Path] | None, typer.Option(metavar="FILE.csv", help="Shapes that matter most.")] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: WORKLOAD.dispatch.json.")
     ] = None,
@@ -59,7 +59,7 @@ def run(
     if output.is_dir() or not output.parent.is_dir():
         raise ValueError(f"{output} is not a file in a folder that exists")
     names = list(dict.fromkeys(dim for declared in task.tensors.values() for dim, _ in declared.terms if dim))
-    rows = read_shapes(shapes, names) if shapes else []
+    rows = [row for path in shapes or [] for row in read_shapes(path, names)]
     listed = [{dim: row.shape.get(dim, int(task.shape[dim])) for dim in names} for row in rows]
     family = _family(task, contract.file, seeds or [], domain or [], listed, routes)
     drawn, unseen = (200 if gpu else 12) if drawn is None else drawn, unseen or (50 if gpu else 4)

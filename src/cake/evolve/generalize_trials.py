@@ -14,9 +14,10 @@ from cake.evolve.records import Refusal
 from cake.evolve.screening import bind_contract
 from cake.ir.diagnostics import ScheduleError
 from cake.kernels.dispatch import Family, Route, Shape, Table
-from cake.runtime.compiler import compile_many
+from cake.runtime.compiler import compile_program
 from cake.runtime.device import current_device
 from cake.runtime.executable import Executable
+from cake.runtime.forking import map_forked
 from cake.runtime.memory import DeviceArray
 from cake.runtime.timing import measure, torch_has_gpu
 from cake.targets import target_named
@@ -26,6 +27,8 @@ CALLS_AT_ONCE, BYTES_AT_ONCE = 1000, 8 << 30
 """What one profiler session takes on."""
 MOST_SIMULATED = 1 << 18
 """Elements in all tensors, above which a shape is not checked without a GPU."""
+Key = tuple[Route, tuple[tuple[str, int], ...]]
+"""A route and its static dimensions."""
 
 
 class Trials:
@@ -37,26 +40,44 @@ class Trials:
         self.small_shapes = [{dim: int(each[dim]) for dim in family.dimensions} for each in workload.small_shapes]
         self.refusals: dict[Route, str] = {}
         """The last reason that each route gave for not running a shape."""
-        self._executables: dict[tuple[Any, ...], Executable | None] = {}
+        self._executables: dict[Key, Executable | None] = {}
 
     def whole(self, shape: Shape) -> dict[str, Any]:
         return {**self.workload.shape, **shape}
 
     def executable(self, route: Route, shape: Shape) -> Executable | None:
-        schedule = self.family.schedule(route)
-        static = {dim: self.whole(shape)[dim] for dim in schedule.static}
-        key = (route, *static.values())
+        key = self._key(route, shape)
         if key not in self._executables:
-            names = dict(zip(schedule.signature.arguments, self.workload.arguments, strict=False))
-            types = {own: self.workload.dtype(name) for own, name in names.items() if name in self.workload.tensors}
-            try:
-                self._executables[key] = Executable(schedule.trace(static, dtypes=types, target=self.workload.target))
-            except (ScheduleError, TypeError) as refusal:
-                self._executables[key], self.refusals[route] = None, str(refusal)
+            self._keep(key, self._build(key))
         return self._executables[key]
 
+    def _key(self, route: Route, shape: Shape) -> Key:
+        return route, tuple((dim, self.whole(shape)[dim]) for dim in self.family.schedule(route).static)
+
+    def _build(self, key: Key) -> Executable | str:
+        """The program, compiled if there is a GPU, or why there is none."""
+        schedule = self.family.schedule(key[0])
+        names = dict(zip(schedule.signature.arguments, self.workload.arguments, strict=False))
+        types = {own: self.workload.dtype(name) for own, name in names.items() if name in self.workload.tensors}
+        try:
+            executable = Executable(schedule.trace(dict(key[1]), dtypes=types, target=self.workload.target))
+            if self.gpu:
+                executable.compiled = compile_program(executable.program, check=False)
+        except (ScheduleError, TypeError) as refusal:
+            return str(refusal)
+        return executable
+
+    def _keep(self, key: Key, built: Executable | str) -> None:
+        if isinstance(built, str):
+            self._executables[key], self.refusals[key[0]] = None, built
+        else:
+            self._executables[key] = built
+
+    def _admits(self, route: Route, shape: Shape) -> bool:
+        return route == self.family.fallback or self.family.admits(route, self.whole(shape))
+
     def runs(self, route: Route, shape: Shape) -> bool:
-        if route != self.family.fallback and not self.family.admits(route, self.whole(shape)):
+        if not self._admits(route, shape):
             return False
         executable = self.executable(route, shape)
         try:
@@ -68,16 +89,11 @@ class Trials:
             return False
 
     def compile(self, pairs: Iterable[tuple[Route, Shape]]) -> None:
-        """Fill the disk cache on all cores. What does not compile no longer `runs`."""
-        for route, shape in pairs:
-            self.runs(route, shape)
-        waiting = {key: each for key, each in self._executables.items() if each and "compiled" not in vars(each)}
-        if self.gpu:
-            for key, result in zip(waiting, compile_many(each.program for each in waiting.values()), strict=True):
-                if isinstance(result, ScheduleError):
-                    self._executables[key], self.refusals[key[0]] = None, str(result)
-                else:
-                    waiting[key].compiled = result
+        """Trace and compile on all cores. What is refused no longer `runs`."""
+        keys = dict.fromkeys(self._key(*pair) for pair in pairs if self._admits(*pair))
+        waiting = [key for key in keys if key not in self._executables]
+        for key, built in zip(waiting, map_forked(self._build, waiting), strict=True):
+            self._keep(key, built)
 
     def can_check(self, shape: Shape) -> bool:
         return self.gpu or self._elements(shape) <= MOST_SIMULATED

@@ -18,16 +18,17 @@ from cake.ir.dtypes import DType
 from cake.ir.expr import Const, Expr, Symbol, apply
 from cake.ir.resources import Tensor
 from cake.language.signature import contiguous_strides
+from cake.runtime.forking import map_forked
 from cake.targets import target_named
 from cake.verify import check
 
 
 def render(bundle: Bundle) -> dict[str, bytes]:
     """Every file by its name. Raises `ScheduleError` if the verifier refuses a variant."""
-    reports = [check(variant.program) for variant in bundle.variants]
+    reports = map_forked(check, [variant.program for variant in bundle.variants])
     if errors := [found for report in reports for found in report.errors]:
         raise ScheduleError(*errors)
-    recorded = [vectors.record(bundle, variant) for variant in bundle.variants]
+    recorded = map_forked(lambda variant: vectors.record(bundle, variant), bundle.variants)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("cake.export"),
         undefined=jinja2.StrictUndefined,

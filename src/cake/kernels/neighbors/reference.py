@@ -36,7 +36,8 @@ def paired_distances(one: Any, other: Any, metric: str) -> Any:
 def nearest_rows(queries: Any, database: Any, k: int, metric: str = "l2") -> tuple[Any, Any]:
     """The distances and indices of the k nearest rows, ties going to the lowest index."""
     library, (batches, m, d) = _library(queries), database.shape
-    step, columns = max(1, PAIRS_AT_ONCE // (batches * m * d)), max(1, PAIRS_AT_ONCE // (batches * d))
+    pairs = PAIRS_AT_ONCE * (16 if getattr(database, "is_cuda", False) else 1)
+    step, columns = max(1, pairs // (batches * m * d)), max(1, pairs // (batches * d))
     distances, indices = [], []
     for top in range(0, queries.shape[1], step):
         some = queries[:, top : top + step, None]
