@@ -274,3 +274,20 @@ def test_in_a_cuda_graph():
     queries.copy_(database[7:307])
     graph.replay()
     assert indices[:, 0].tolist() == list(range(7, 307))
+
+
+@pytest.mark.parametrize("distribution", [*WORKLOAD.inputs, "all alike", "not finite"])
+def test_the_oracle_is_the_same_in_torch_where_a_product_narrows_it(distribution):
+    torch = pytest.importorskip("torch")
+    drawn = WORKLOAD.draw(
+        distribution if distribution in WORKLOAD.inputs else "normal", dict(B=2, Q=9, M=900, D=24, K=30), 0
+    )
+    queries, database = (drawn[name].astype(np.float64) for name in ("queries", "database"))
+    if distribution == "all alike":
+        database[:] = database[:, :1]
+    if distribution == "not finite":
+        database[0, 3, 0], database[1, 5, 0] = np.nan, np.inf
+    distances, rows = nearest_rows(torch.from_numpy(queries), torch.from_numpy(database), 30)
+    wanted = nearest_rows(queries, database, 30)
+    np.testing.assert_array_equal(rows, wanted[1])
+    np.testing.assert_allclose(distances, wanted[0], rtol=1e-13)

@@ -10,7 +10,7 @@ import numpy as np
 
 from cake.kernels.neighbors.metrics import SHORTEST
 
-PAIRS_AT_ONCE = 1 << 24
+PAIRS_AT_ONCE, SPARE_ROWS = 1 << 24, 64
 TINY = {"l2": 1e-300, "dot": 1e-300, "cosine": 1e-9}
 """What a distance of zero is taken to be when errors are made relative. One minus a cosine cancels even in float64."""
 
@@ -36,17 +36,40 @@ def paired_distances(one: Any, other: Any, metric: str) -> Any:
 def nearest_rows(queries: Any, database: Any, k: int, metric: str = "l2") -> tuple[Any, Any]:
     """The distances and indices of the k nearest rows, ties going to the lowest index."""
     library, (batches, m, d) = _library(queries), database.shape
-    pairs = PAIRS_AT_ONCE * (16 if getattr(database, "is_cuda", False) else 1)
-    step, columns = max(1, pairs // (batches * m * d)), max(1, pairs // (batches * d))
-    distances, indices = [], []
+    narrows = library is not np and metric == "l2" and k + SPARE_ROWS < m
+    step = max(1, PAIRS_AT_ONCE // (batches * (max(m // 8, (k + SPARE_ROWS) * d) if narrows else m * d)))
+    parts = []
     for top in range(0, queries.shape[1], step):
-        some = queries[:, top : top + step, None]
-        parts = [paired_distances(some, database[:, None, at : at + columns], metric) for at in range(0, m, columns)]
-        matrix = library.concatenate(parts, axis=2)
-        order = library.argsort(matrix, stable=True)[..., :k]
-        distances.append(_take(matrix, order))
-        indices.append(order)
+        some = queries[:, top : top + step]
+        found = _among_candidates(some, database, k) if narrows else None
+        parts.append(found or _among_all(some, database, k, metric))
+    distances, indices = zip(*parts, strict=True)
     return library.concatenate(distances, axis=1), library.concatenate(indices, axis=1)
+
+
+def _among_all(queries: Any, database: Any, k: int, metric: str) -> tuple[Any, Any]:
+    columns, some = max(1, PAIRS_AT_ONCE // math.prod(queries.shape)), queries[:, :, None]
+    starts = range(0, database.shape[1], columns)
+    parts = [paired_distances(some, database[:, None, at : at + columns], metric) for at in starts]
+    return _least(_library(queries).concatenate(parts, axis=2), k)
+
+
+def _among_candidates(queries: Any, database: Any, k: int) -> tuple[Any, Any] | None:
+    """A float64 product of torch tensors rules out most rows, unless too many lie within its rounding of the k-th."""
+    squares = (database * database).sum(-1)[:, None]
+    rough, rows = squares.baddbmm(queries, database.mT, alpha=-2).topk(k + SPARE_ROWS, largest=False)
+    rounding = database.shape[2] * 1e-14 * (squares.amax(-1) + (queries * queries).sum(-1))
+    if not (rough[..., -1] > rough[..., k - 1] + rounding).all():
+        return None
+    rows = rows.sort().values
+    candidates = _library(rows).stack([base[own] for base, own in zip(database, rows, strict=True)])
+    distances, order = _least(paired_distances(queries[:, :, None], candidates, "l2"), k)
+    return distances, _take(rows, order)
+
+
+def _least(matrix: Any, k: int) -> tuple[Any, Any]:
+    order = _library(matrix).argsort(matrix, stable=True)[..., :k]
+    return _take(matrix, order), order
 
 
 def _take(array: Any, index: Any) -> Any:
