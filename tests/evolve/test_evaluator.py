@@ -91,6 +91,25 @@ def test_h12_forged_ir_is_validated_again(setup, seed):
     assert "not a valid name" in errors(setup, seed + textwrap.dedent(forge))[0].message
 
 
+BY_TMA = """import cake
+@cake.schedule(target="sm_90a", example={{"N": 1024}})
+def times_four(x: cake.Tensor[cake.f32, "N"], out: cake.Out[cake.f32, "N"]):
+    team, first = cake.role("team", warps=4), cake.grid(cake.cdiv(x.shape[0], 128)) * 128
+    row, landed = cake.shared(cake.f32, 128), cake.barrier("landed")
+    with team:
+        with cake.leader():
+            landed.arrive(bytes=row.bytes)
+            row.tma_load(x, first, done=landed, evict={evict!r})
+        landed.wait(0)
+        out[first + cake.thread()] = 4.0 * row[cake.thread()]
+"""
+
+
+@pytest.mark.parametrize(("evict", "refused"), [("first", []), ("last", [("persistent-state", 9)])])
+def test_h16_a_schedule_may_not_pin_its_inputs(setup, evict, refused):
+    assert [(found.code, found.line) for found in errors(setup, BY_TMA.format(evict=evict))] == refused
+
+
 def test_endless_tracing_is_stopped(setup):
     with pytest.raises(Refusal, match="time-limit"):
         trace_candidate(setup, Candidate("while True: pass"), Screening(), seconds=1)

@@ -148,7 +148,7 @@ def tma_copies(
         landed.wait(0)
         seen.store(buffer.load((64, 128)), at=(0, 0))
         with cake.leader():
-            buffer.tma_store(out, (0, 0), reduce=reduce)
+            buffer.tma_store(out, (0, 0), reduce=reduce, evict="first" if swizzle in (0, 128) else "normal")
             cake.store_wait(0)
 
 

@@ -14,7 +14,8 @@ from cake.evolve.sandbox import trace_candidate
 from cake.evolve.store import Setup
 from cake.ir.diagnostics import Diagnostic, ScheduleError
 from cake.ir.launch import Symbols, bind
-from cake.ir.program import Program
+from cake.ir.node import find
+from cake.ir.program import Instruction, Program
 from cake.ir.resources import Tensor
 from cake.ir.serialize import to_json
 from cake.runtime.compiler import Compiled, ToolError, compile_program
@@ -51,6 +52,7 @@ def _screen_schedule(setup: Setup, candidate: Candidate, result: Screening) -> N
     result.family = similarity.family_of(timed)
     for program, shape in zip(programs, (workload.shape, *workload.small_shapes), strict=True):
         bind_contract(workload, program, shape, target_named(workload.target).sm_count)
+        _refuse_pinning(program)
     if setup.forbidden:
         share, original = similarity.closest(candidate.source, setup.forbidden)
         if share >= similarity.COPIED_SHARE:
@@ -75,6 +77,15 @@ def _screen_schedule(setup: Setup, candidate: Candidate, result: Screening) -> N
         _keep(result, "compile", compiled.diagnostics, "verifier")
     except ScheduleError as refusal:
         _keep(result, "compile", refusal.diagnostics, "verifier")
+
+
+def _refuse_pinning(program: Program) -> None:
+    """What L2 is asked to keep can outlast the flush, and so carry work from one timed call to the next."""
+    for instruction in find(program, Instruction):
+        if getattr(instruction, "evict", None) == "last":
+            line = instruction.where.line * (instruction.where.file == FILE_NAMES["ir"])
+            message = '`evict="last"` is not allowed'
+            raise Refusal(Finding("contract", "persistent-state", message, line=line, fix="leave the hint out"))
 
 
 def _screen_cuda(setup: Setup, candidate: Candidate, result: Screening) -> None:

@@ -258,6 +258,7 @@ class TmaStore(Instruction):
     window: Window
     view: View
     reduce: Literal["add", "min", "max"] | None = None
+    evict: Eviction = "normal"
 
     def check(self) -> None:
         _check_copy(self.view, self.window)
@@ -302,18 +303,18 @@ class TmaStore(Instruction):
         threads.enqueue(QUEUE, read, thread)
 
     def emit(self, out: Writer) -> None:
-        rank = len(self.window.start)
+        rank, hinted = len(self.window.start), self.evict != "normal"
         head = (
             f"cp{'.reduce' * bool(self.reduce)}.async.bulk.tensor.{rank}d.global.shared::cta"
-            f"{f'.{self.reduce}' * bool(self.reduce)}.bulk_group"
+            f"{f'.{self.reduce}' * bool(self.reduce)}.bulk_group{'.L2::cache_hint' * hinted}"
         )
         _emit_boxes(
             out,
             self.view,
             self.window,
-            f"tma_{self.reduce or 'store'}_{rank}d",
-            lambda tensor: f"{head} {tensor}, [%0];",
-            [],
+            f"tma_{self.reduce or 'store'}_{rank}d{'_hinted' * hinted}",
+            lambda tensor: f"{head} {tensor}, {'[%1], %0' if hinted else '[%0]'};",
+            [("u64", _POLICIES[self.evict])] if hinted else [],
         )
 
     def cost(self) -> dict[str, float]:

@@ -167,12 +167,16 @@ class View:
         *,
         axes: Axes = None,
         reduce: str | None = None,
+        evict: tma.Eviction = "normal",
         commit: bool = True,
         each_thread: bool = False,
     ) -> None:
-        """Start a copy to the tensor, or `reduce` into it with `add`, `min` or `max`. Wait with `cake.store_wait`."""
+        """Start a copy to the tensor, or `reduce` into it with `add`, `min` or `max`. Wait with `cake.store_wait`.
+
+        `evict` is as for `tma_load`.
+        """
         _check_issuer(each_thread)
-        tracer.emit(tma.TmaStore, tensor.window(at, self.shape, axes), self.ir, reduce)
+        tracer.emit(tma.TmaStore, tensor.window(at, self.shape, axes), self.ir, reduce, evict)
         if commit:
             store_commit()
 
