@@ -26,3 +26,22 @@ def test_the_kept_clean_starts_open(cli, tmp_path, name):
     run = shutil.copytree(EXAMPLES.parent / "benchmarks/clean_starts" / name, tmp_path / name)
     assert cli("report", run, "-o", tmp_path / "run.html").status == 0
     assert (tmp_path / "run.html").read_text().count("__global__" if "cuda" in name else "cake.role") >= 1
+
+
+def test_the_kept_clean_starts_give_the_published_study(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(EXAMPLES.parent / "benchmarks/clean_starts", tmp_path / "runs"))
+    assert "1.86x" in (table := cli("study", "kmeans-ir", "kmeans-cuda").out) and "1.96x" in table
+
+
+def test_the_kept_run_teaches_a_rule_a_calibration_and_tactics_that_save_compilations(cli, tmp_path):
+    runs = shutil.copytree(EXAMPLES.parent / "benchmarks/learning", tmp_path / "runs")
+    learned = cli("learn", runs / "first", "--reduce", 0, "--harness", tmp_path / "harness", "--json").json
+    assert {each["kind"] for each in learned["proposals"] if each["passed"]} == {
+        "rule",
+        "calibration",
+        "tactic",
+    }
+    first, second = (
+        cli("submit", "--status", "--workspace", runs / name, "--json").json for name in ("first", "second")
+    )
+    assert (first["wasted_compilations"], second["wasted_compilations"]) == (9, 0)
