@@ -291,3 +291,25 @@ def test_the_oracle_is_the_same_in_torch_where_a_product_narrows_it(distribution
     wanted = nearest_rows(queries, database, 30)
     np.testing.assert_array_equal(rows, wanted[1])
     np.testing.assert_allclose(distances, wanted[0], rtol=1e-13)
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+@pytest.mark.parametrize(
+    ("rows", "right"),
+    [
+        ([1, 3, 0, 2], True),
+        ([0, 2, 4, 1], True),
+        ([0, 1, 2, 3], True),
+        ([3, 1, 0, 2], False),
+        ([1, 3, 0, 4], False),
+        ([1, 3, 2, 4], False),
+    ],
+)
+def test_nearly_tied_rows_may_swap_but_copies_keep_their_order(library, rows, right):
+    array = pytest.importorskip(library).asarray
+    queries, database = (
+        array(np.zeros((1, 1, 1))),
+        array(np.array([1 + 1e-9, -1, 1 + 1e-9, -1, 1 + 1e-9])[None, :, None]),
+    )
+    found = array(np.ones((1, 1, 4))), array([[rows]])
+    assert (search_error(queries, database, nearest_rows(queries, database, 4), found) < 1e-5) == right

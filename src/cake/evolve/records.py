@@ -82,6 +82,9 @@ class Refusal(Exception):
         super().__init__(*findings)
         self.findings = findings
 
+    def __str__(self) -> str:
+        return "\n".join(found.describe() for found in self.findings)
+
 
 @dataclass
 class Screening:

@@ -76,24 +76,47 @@ def _take(array: Any, index: Any) -> Any:
     return np.take_along_axis(array, index, -1) if isinstance(array, np.ndarray) else array.gather(-1, index)
 
 
+def _fingerprints(base: Any) -> Any:
+    """An integer for each float64 row, which only its copies share."""
+    library, (m, d) = _library(base), base.shape
+    factors = np.random.default_rng(0).integers(1 << 62, size=d) * 2 + 1
+    factors = factors if library is np else library.tensor(factors, device=base.device)
+    step, parts = max(1, PAIRS_AT_ONCE // d), []
+    for top in range(0, m, step):
+        bits = (base[top : top + step] + 0.0).view(library.int64)
+        mixed = (bits ^ bits >> 32) * factors
+        parts.append(((mixed ^ mixed >> 29) * factors).sum(-1))
+    return library.concatenate(parts)
+
+
+def _copies_in_order(base: Any, rows: Any) -> bool:
+    """Places are not compared with the oracle's: rounding may swap or mix the copies of two nearly tied rows."""
+    library, prints = _library(base), _fingerprints(base)
+    order, previous = library.argsort(prints, stable=True), prints * 0 - 1
+    previous[order[1:]] = library.where(prints[order[1:]] == prints[order[:-1]], order[:-1], -1)
+    grouped = _take(rows, library.argsort(prints[rows], stable=True))
+    needed = previous[grouped]
+    return bool((needed[:, 0] < 0).all() and ((needed[:, 1:] < 0) | (needed[:, 1:] == grouped[:, :-1])).all())
+
+
 def search_error(
     queries: Any, database: Any, expected: tuple[Any, Any], found: tuple[Any, Any], metric: str = "l2"
 ) -> float:
     """The worst relative error of a returned distance, or of the true distance to a returned row.
 
-    It is infinite if an index is out of range or repeated, or if a copy of a row takes the place of an earlier copy.
+    It is infinite if an index is out of range or repeated, or if a row does not follow all of its earlier copies.
     """
-    (wanted, wanted_rows), (distances, rows), library = expected, found, _library(queries)
+    (wanted, _), (distances, rows), library = expected, found, _library(queries)
     ordered = _take(rows, library.argsort(rows))
     if (rows < 0).any() or (rows >= database.shape[1]).any() or (ordered[..., 1:] == ordered[..., :-1]).any():
         return math.inf
     worst, step = 0.0, max(1, PAIRS_AT_ONCE // (rows.shape[2] * database.shape[2]))
     for batch, base in enumerate(database):
+        if not _copies_in_order(base, rows[batch]):
+            return math.inf
         for top in range(0, rows.shape[1], step):
             some = batch, slice(top, top + step)
-            ours, theirs, least = base[rows[some]], base[wanted_rows[some]], wanted[some]
-            if ((rows[some] > wanted_rows[some]) & (ours == theirs).all(-1)).any():
-                return math.inf
+            ours, least = base[rows[some]], wanted[some]
             for given in (paired_distances(queries[some][:, None], ours, metric), distances[some]):
                 with np.errstate(all="ignore"):
                     errors = abs(given - least) / (abs(least) + TINY[metric])
