@@ -30,7 +30,8 @@ class WhatIf:
     no_conflicts: bool = False
     early_loads: bool = False
     free_arithmetic: bool = False
-    multicast: bool = False
+    multicast: Transfer | None = None
+    """A pair of blocks can share only one of their tiles."""
 
 
 @dataclass
@@ -78,7 +79,7 @@ def transfer_cycles(transfer: Transfer, size: float, rates: Rates, sms: float, w
     """How long a multiprocessor's bytes occupy its port, and its shares of L2 and DRAM while `sms` are at work."""
     fan_out, reads = transfer.fan_out, transfer.access.mode == "read"
     per_rate = size * sms * rates.clock_mhz / 1e3
-    requests = transfer.lines / (2 if what_if.multicast and transfer.could_multicast else 1)
+    requests = transfer.lines / (2 if transfer is what_if.multicast else 1)
     return [
         size * fan_out / (rates.port_bytes_per_cycle if reads else rates.store_bytes_per_cycle),
         per_rate * requests / (rates.shared_l2_gb_per_s if reads and transfer.sharers >= 2 else rates.l2_gb_per_s),

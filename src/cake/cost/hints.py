@@ -15,6 +15,8 @@ from cake.ir import effects
 from cake.ir.diagnostics import Location
 
 WORTHWHILE = 0.02
+WORTH_A_CLUSTER = 0.1
+"""What lockstep costs varies by about this much between GEMMs, so a smaller gain may well be a loss."""
 
 
 class Finding(NamedTuple):
@@ -133,13 +135,14 @@ class Adviser:
         busy = self.outcome.busy
         if shared and self.launch.kernel.cluster == 1 and busy[L2] > max(busy[DRAM], 0.5 * self.outcome.cycles):
             transfer = _greatest(shared)
+            gain = self._gain(WhatIf(multicast=transfer))
             yield Finding(
                 "no multicast",
                 f"{transfer.sharers:.0f} blocks at a time each fetch this tile of `{transfer.access.window.tensor}` "
                 f"from L2, which is {busy[L2] / self.outcome.cycles:.0%} busy",
                 "form a cluster, and let each block multicast its share",
                 transfer.where,
-                self._gain(WhatIf(multicast=True)),
+                gain if gain > WORTH_A_CLUSTER * self.outcome.us else 0.0,
             )
 
     def _balance(self) -> Iterator[Finding]:

@@ -155,7 +155,7 @@ class Launch:
         cycles = max(engine.drained, *(agent.time for agent in engine.agents), *(e for w, e in ends if 2 * w >= most))
         busy = self._busy(engine)
         cycles = max(cycles, *busy, 1.0)
-        if any(each.fan_out > 1 or (what_if.multicast and each.could_multicast) for each in self.traffic):
+        if what_if.multicast or any(each.fan_out > 1 for each in self.traffic):
             cycles *= 1 + rates.lockstep
         load, fed = (busy[resource] / cycles * self.used for resource in (TENSOR, PORT))
         clock = rates.clock_mhz * (1 - load * (rates.droop * load + rates.fed_droop * fed))
