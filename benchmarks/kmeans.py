@@ -8,8 +8,6 @@ Needs an H100 and `pip install -e '.[torch,bench]'`. The shapes are those of the
 
 import argparse
 import json
-import multiprocessing
-import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from statistics import geometric_mean
@@ -25,6 +23,7 @@ from cake.kernels import kmeans, kmeans_assign
 from cake.kernels.clustering.family import ASSIGN
 from cake.kernels.clustering.workload import KMEANS_ASSIGN
 from cake.kernels.dispatch import Shape
+from cake.runtime.forking import map_forked
 from cake.runtime.timing import host_time, measure
 from cake.shapes import read_shapes
 
@@ -128,9 +127,7 @@ def main() -> None:
     PEERS[:] = [options.peer] if options.peer else PEERS
     lists = {"shapes": ("listed", LISTED), "unseen": ("unseen", unseen_shapes(options.unseen))}
     chosen = [lists[part] for part in options.parts if part in lists]
-    # Forking is safe, and saves each process its imports, because nothing has touched the GPU yet.
-    with multiprocessing.get_context("fork").Pool(len(os.sched_getaffinity(0))) as pool:
-        pool.map(warm, [shape for _, shapes in chosen for shape in shapes], chunksize=1)
+    map_forked(warm, [shape for _, shapes in chosen for shape in shapes])
     rows = [row for name, shapes in chosen for row in compare(name, shapes)]
     if options.json:
         options.json.write_text(json.dumps(rows, indent=1))

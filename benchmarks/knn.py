@@ -10,8 +10,6 @@ self-search. Needs an H100 and `pip install -e '.[torch,bench,sklearn]'`.
 import argparse
 import csv
 import gzip
-import multiprocessing
-import os
 import random
 from collections.abc import Iterator
 from functools import partial
@@ -26,6 +24,7 @@ import cake
 from cake.kernels import knn
 from cake.kernels.neighbors.reference import nearest_rows, search_error
 from cake.kernels.neighbors.workload import KNN, flashlib
+from cake.runtime.forking import map_forked
 from cake.runtime.timing import measure
 from cake.shapes import ShapeRow, read_shapes
 
@@ -132,9 +131,7 @@ def main() -> None:
     lists = {path: read_shapes(path, list("BQMDK"))[:: options.every] for path in options.lists}
     if options.near is not None:
         lists = {path: [nearby(row, generator) for row in rows] for path, rows in lists.items()}
-    # Nothing has touched the GPU yet, so forking is safe.
-    with multiprocessing.get_context("fork").Pool(len(os.sched_getaffinity(0))) as pool:
-        pool.starmap(warm, [(row, options.recorded) for rows in lists.values() for row in rows], chunksize=1)
+    map_forked(partial(warm, recorded=options.recorded), [row for rows in lists.values() for row in rows])
     for path, rows in lists.items():
         found = list(run(rows, options.recorded))
         print(f"{path.name} on {torch.cuda.get_device_name()}: {summary(found)}", flush=True)

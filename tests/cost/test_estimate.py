@@ -214,7 +214,7 @@ def test_it_tells_apart_epilogues_that_a_roofline_cannot(study):
     counts = [each.kernels[0].counts for each in found.values()]
     assert len({(count["tensor_operations"], count["dram_bytes"]) for count in counts}) == 1
     assert 1.03 * found["packed"].time_us < min(found["two_passes"].time_us, found["compare_and_select"].time_us)
-    # The H100 took 865 and 864 us for these two.
+    # The H100 took 845 and 853 us for these two.
     assert found["two_passes"].time_us == pytest.approx(found["compare_and_select"].time_us, rel=0.03)
     assert {each.hints[0].cause for each in found.values()} == {"exposed epilogue"}
 

@@ -27,6 +27,10 @@ def test_larger_groups_give_the_same():
     assert error(inputs, out) < 2e-2
 
 
+def test_the_first_projection_is_summed_in_float32():
+    assert "HMMA.16816.F32" in compile_program(schedules.fused_moe.trace()).sass
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("features", [256, 512])
 def test_a_token_with_one_or_two_experts_is_accurate_at_full_width(features):

@@ -12,7 +12,7 @@ from cake.evolve.harness import Harness
 from cake.evolve.records import FILE_NAMES, Candidate, Finding, Refusal, Route, Screening, Stage
 from cake.evolve.sandbox import trace_candidate
 from cake.evolve.store import Setup
-from cake.ir.diagnostics import Diagnostic, ScheduleError
+from cake.ir.diagnostics import Diagnostic, Location, ScheduleError
 from cake.ir.launch import Symbols, bind
 from cake.ir.node import find
 from cake.ir.program import Instruction, Program
@@ -83,8 +83,7 @@ def _refuse_pinning(program: Program) -> None:
     """What L2 is asked to keep can outlast the flush, and so carry work from one timed call to the next."""
     for instruction in find(program, Instruction):
         if getattr(instruction, "evict", None) == "last":
-            line = instruction.where.line * (instruction.where.file == FILE_NAMES["ir"])
-            message = '`evict="last"` is not allowed'
+            message, line = '`evict="last"` is not allowed', _own_line(instruction.where)
             raise Refusal(Finding("contract", "persistent-state", message, line=line, fix="leave the hint out"))
 
 
@@ -97,6 +96,11 @@ def _screen_cuda(setup: Setup, candidate: Candidate, result: Screening) -> None:
         if shape is workload.shape:
             _keep(result, "compile", compiled.diagnostics)
     result.checked.append("nothing was run, verified or estimated: only a GPU can check CUDA")
+
+
+def _own_line(where: Location) -> int:
+    """0 for a place outside the candidate's file."""
+    return where.line if where.file == FILE_NAMES["ir"] else 0
 
 
 def _spelled(shape: Shape) -> str:
@@ -172,7 +176,7 @@ def _estimate(program: Program, harness: Harness, result: Screening) -> None:
                 hint.cause,
                 f"{hint.message} (up to {hint.gain:.0%})",
                 "hint",
-                hint.where.line * (hint.where.file == FILE_NAMES["ir"]),
+                _own_line(hint.where),
                 hint.fix,
             )
         )

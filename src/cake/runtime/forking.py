@@ -1,4 +1,4 @@
-"""Python work on all cores, for functions that cannot be pickled. The work must not touch the GPU."""
+"""Python work on all cores, by forking. It may use the GPU only if the caller has not touched it yet."""
 
 from __future__ import annotations
 

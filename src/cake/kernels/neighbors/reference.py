@@ -38,10 +38,10 @@ def nearest_rows(queries: Any, database: Any, k: int, metric: str = "l2") -> tup
     library, (batches, m, d) = _library(queries), database.shape
     narrows = library is not np and metric == "l2" and k + SPARE_ROWS < m
     step = max(1, PAIRS_AT_ONCE // (batches * (max(m // 8, (k + SPARE_ROWS) * d) if narrows else m * d)))
-    parts = []
+    squares, parts = (database * database).sum(-1)[:, None] if narrows else None, []
     for top in range(0, queries.shape[1], step):
         some = queries[:, top : top + step]
-        found = _among_candidates(some, database, k) if narrows else None
+        found = _among_candidates(some, database, squares, k) if narrows else None
         parts.append(found or _among_all(some, database, k, metric))
     distances, indices = zip(*parts, strict=True)
     return library.concatenate(distances, axis=1), library.concatenate(indices, axis=1)
@@ -54,9 +54,8 @@ def _among_all(queries: Any, database: Any, k: int, metric: str) -> tuple[Any, A
     return _least(_library(queries).concatenate(parts, axis=2), k)
 
 
-def _among_candidates(queries: Any, database: Any, k: int) -> tuple[Any, Any] | None:
+def _among_candidates(queries: Any, database: Any, squares: Any, k: int) -> tuple[Any, Any] | None:
     """A float64 product of torch tensors rules out most rows, unless too many lie within its rounding of the k-th."""
-    squares = (database * database).sum(-1)[:, None]
     rough, rows = squares.baddbmm(queries, database.mT, alpha=-2).topk(k + SPARE_ROWS, largest=False)
     rounding = database.shape[2] * 1e-14 * (squares.amax(-1) + (queries * queries).sum(-1))
     if not (rough[..., -1] > rough[..., k - 1] + rounding).all():
