@@ -268,7 +268,7 @@ def assume(condition: Any, text: str) -> None:
 
 
 def assume_distinct(index: Any, text: str) -> Any:
-    """The index, with the precondition that no other thread writes at the same one before the next synchronization."""
+    """The index, with the precondition that no other thread has the same one here before the next synchronization."""
     result = tracer.new_value(i32, hint="distinct")
     tracer.emit(AssumeDistinct, result, as_expr(index), text)
     return Scalar(result)

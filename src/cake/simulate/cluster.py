@@ -143,6 +143,10 @@ class Cluster:
             elif isinstance(effect, effects.Precondition) and not is_launch_constant(effect.condition):
                 if not agent.lanes(effect.condition)[agent.active].all():
                     raise error(faults.BROKEN_PRECONDITION, effect.text)
+            elif isinstance(effect, effects.Distinct):
+                agent.claim(effect)
+            elif isinstance(effect, effects.Meets | effects.Waits):
+                agent.claims.clear()
             elif self.proxies and isinstance(effect, effects.SharedAccess) and effect.proxy == "async":
                 collective = any(isinstance(other, effects.Collective) for other in instruction.effects)
                 for thread in [agent.first_active] if collective else agent.each_active():

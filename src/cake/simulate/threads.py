@@ -10,12 +10,12 @@ import numpy as np
 
 from cake.instructions.access import moved_layout
 from cake.ir.diagnostics import error, require
-from cake.ir.effects import Effect, Meets, Waits
+from cake.ir.effects import Distinct, Effect, Meets, Waits
 from cake.ir.expr import Expr, Value
 from cake.ir.layout import Layout
 from cake.ir.program import Instruction
 from cake.ir.resources import Buffer, Tensor, View, Window
-from cake.machine.faults import OUT_OF_BOUNDS
+from cake.machine.faults import BROKEN_PRECONDITION, OUT_OF_BOUNDS
 from cake.machine.threads import Threads
 from cake.simulate.formulas import compile_formula
 from cake.simulate.queues import Queues, Work
@@ -55,6 +55,8 @@ class SimulatedThreads(Threads):
         self.blocked_by: Effect | None = None
         self.on_time_out: Callable[[], None] | None = None
         """Set by an instruction whose wait gives up once nothing else can move."""
+        self.claims: dict[tuple[int, int], int] = {}
+        """The thread that holds each index of each `Distinct`, since these threads last synchronized."""
         self._formulas = cluster.launch.formulas
 
     def value(self, expr: Expr, layout: Layout | None = None) -> Any:
@@ -81,6 +83,15 @@ class SimulatedThreads(Threads):
             case Meets():
                 return f"`{effect.scope}[{self.of_thread(effect.stage, self.first_active)}]`"
         return "the previous grid"
+
+    def claim(self, effect: Distinct) -> None:
+        indices = self.lanes(effect.index).tolist()
+        for thread in self.each_active():
+            holder = self.claims.setdefault((id(effect), indices[thread]), thread)
+            if holder != thread:
+                first, second = self.role_threads[[holder, thread]]
+                message = f"{effect.text}, but threads {first} and {second} both have {indices[thread]}"
+                raise error(BROKEN_PRECONDITION, message)
 
     def time_out(self) -> bool:
         if self.on_time_out:
