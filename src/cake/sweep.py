@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
+from cake.cost.counters import arguments_with
 from cake.ir.diagnostics import ScheduleError
 from cake.ir.program import Program
+from cake.ir.resources import Tensor
 from cake.runtime.compiler import compile_many
 from cake.runtime.executable import Executable
 from cake.runtime.memory import DeviceArray
-from cake.runtime.samples import sample_arguments
 from cake.runtime.timing import Timing, measure
 from cake.shapes import ShapeRow
 
@@ -30,6 +31,8 @@ class Point:
     row: ShapeRow
     timing: Timing | None = None
     error: str | None = None
+    zeroed: tuple[str, ...] = ()
+    """Integer inputs that were given no contents."""
 
     @property
     def label(self) -> str:
@@ -52,12 +55,15 @@ class Point:
             **times,
             "baseline_us": self.row.baseline_us,
             "speedup": self.speedup,
+            "zeroed": self.zeroed,
             "error": self.error,
         }
 
 
-def sweep(rows: Sequence[ShapeRow], trace: Callable[[ShapeRow], Program], *, repeats: int = 9) -> list[Point]:
-    """A row that cannot run keeps its place, with its error."""
+def sweep(
+    rows: Sequence[ShapeRow], trace: Callable[[ShapeRow], Program], data: Mapping[str, Any], *, repeats: int = 9
+) -> list[Point]:
+    """`data` has the tensors that are not to be random. A row that cannot run keeps its place, with its error."""
     points = [Point(row) for row in rows]
     programs = {}
     for at, point in enumerate(points):
@@ -66,24 +72,28 @@ def sweep(rows: Sequence[ShapeRow], trace: Callable[[ShapeRow], Program], *, rep
         except (ScheduleError, ValueError, TypeError) as refusal:
             point.error = str(refusal)
     compile_many(programs.values())
-    for calls in _batches(programs, points):
+    for calls in _batches(programs, points, data):
         for at, timing in measure(calls, repeats=repeats).items():
             points[at].timing = timing
     return points
 
 
-def _batches(programs: dict[int, Program], points: Sequence[Point]) -> Iterator[dict[int, Callable[[], None]]]:
+def _batches(
+    programs: dict[int, Program], points: Sequence[Point], data: Mapping[str, Any]
+) -> Iterator[dict[int, Callable[[], None]]]:
     calls: dict[int, Callable[[], None]] = {}
     held = 0
     for at, program in programs.items():
         try:
-            arguments = sample_arguments(program)
+            arguments = arguments_with(program, data)
             call = partial(Executable(program), *arguments)
             call()
         except (ScheduleError, ValueError, TypeError, MemoryError) as refusal:
             points[at].error = str(refusal)
             continue
         calls[at] = call
+        read = [item for item in program.arguments if isinstance(item, Tensor) and item.usage != "out"]
+        points[at].zeroed = tuple(item.name for item in read if not item.dtype.is_float and item.name not in data)
         held += sum(item.size * item.dtype.itemsize for item in arguments if isinstance(item, DeviceArray))
         if held >= BYTES_AT_ONCE:
             yield calls

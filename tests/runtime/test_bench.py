@@ -1,5 +1,7 @@
 """`cake bench` and its lists of shapes. The fake driver says that every call takes 250 us."""
 
+import ctypes
+
 import numpy as np
 import pytest
 
@@ -89,6 +91,35 @@ def test_a_refused_row_stays_and_spoils_the_mean(bench, toys, csv):
         (2, 250, False),
         (3, None, True),
     ]
+
+
+GATHER = """
+import cake
+from cake import Out, Tensor, f32, i32
+
+@cake.schedule(target="sm_90a", example={"N": 3})
+def gather(picks: Tensor[i32, "N"], x: Tensor[f32, "N"], out: Out[f32, "N"]):
+    team, _ = cake.role("team", warps=1), cake.grid(1)
+    with team:
+        out[cake.thread()] = x[picks[cake.thread()]]
+"""
+
+
+def test_integer_inputs_are_given_or_else_named_as_zeros(bench, fake, tmp_path):
+    (file := tmp_path / "gather.py").write_text(GATHER)
+    seen = []
+
+    def note_picks(launch):
+        if launch.name == "cake_gather":
+            at = [parameter.name for parameter in fake.entries[launch.name].parameters].index("picks")
+            seen.append(list((ctypes.c_int * 3).from_address(launch.words[at])))
+
+    fake.on_launch = note_picks
+    assert "steer the work: picks (" in bench(file).out and seen[-1] == [0, 0, 0]
+    done = bench(file, "--data", "picks=[2,0,1]")
+    assert done.status == 0 and "zeros" not in done.out and seen[-1] == [2, 0, 1]
+    done = bench(file, "--data", "picks=[2,0]")
+    assert done.status == 1 and "`picks` must have shape (3,)" in done.out
 
 
 def test_sample_inputs_are_random_to_their_end(fake, toys):

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from cake.cli import options
+from cake.cli.estimate import Data, parse_data
 from cake.cli.options import Dtypes, Json, ScheduleName, Settings, Shape, Target
 from cake.cli.output import Result, stdout_to_stderr, table
 
@@ -22,6 +23,7 @@ def run(
     plot: Annotated[Path | None, typer.Option(metavar="FILE.png", help="Draw the times: .png, .svg or .pdf.")] = None,
     settings: Settings = None,
     dtypes: Dtypes = None,
+    data: Data = None,
     repeats: Annotated[int, typer.Option(min=1, help="Timed calls for each shape.")] = 9,
     as_json: Json = False,
 ) -> Result:
@@ -35,10 +37,11 @@ def run(
         raise ValueError(
             f"--plot takes a file ending in {', '.join(PLOT_SUFFIXES)}, in a folder that exists, not {plot}"
         )
-    sizes, parameters, types = (
+    sizes, parameters, types, contents = (
         options.parse_shape(shape),
         options.parse_settings(settings),
         options.parse_dtypes(dtypes),
+        parse_data(data),
     )
     with stdout_to_stderr():
         family = None if parameters else loading.family(schedule)
@@ -59,7 +62,7 @@ def run(
     card = current_device().name
     if chosen_device() == "sim":
         raise ValueError("`cake bench` measures on a GPU, but CAKE_DEVICE is sim: `cake estimate` predicts without one")
-    points = sweep.sweep(rows, trace, repeats=repeats)
+    points = sweep.sweep(rows, trace, contents, repeats=repeats)
     if plot:
         sweep.plot(points, f"{source.name} on {card}", plot)
     left_out = {name: size for name, size in {**dict(source.example), **sizes}.items() if name not in rows[0].shape}
@@ -95,6 +98,8 @@ def _report(points: list[Any], heading: dict[str, Any]) -> Result:
     lines = [table(header, rows), ""]
     lines += [f"line {point.row.line}: " * bool(point.row.line) + point.error for point in points if point.error]
     lines += [f"in every row, {name}={size}" for name, size in heading["fixed"].items()]
+    if zeroed := dict.fromkeys(name for point in points for name in point.zeroed):
+        lines.append(f"all zeros, which misleads if they steer the work: {', '.join(zeroed)} (--data gives contents)")
     if time and len(points) > 1:
         lines.append(f"geometric mean: {time:.2f} us" + (f", {speedup:.2f}x the baseline's speed" if speedup else ""))
     if method:
