@@ -86,6 +86,7 @@ def test_a_users_workload_gets_a_table_without_the_fast_wrong_route(generalize, 
 def test_no_table_is_written_for_a_route_that_fails_on_larger_shapes(generalize):
     done = generalize("--domain", "N=2000:3000", limit=1000)
     assert done.status == 1 and done.json["faults"] and not Path("double.dispatch.json").exists()
+    assert done.json["table"]["fallback"] and [bool(row["routes_us"]) for row in done.json["times"]] == [True] * 4
 
 
 @pytest.mark.parametrize(

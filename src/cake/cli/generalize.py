@@ -67,13 +67,15 @@ def run(
         family, task, listed, gpu=gpu, drawn=drawn, unseen=unseen, seed=seed, repeats=repeats, verify=verify, tell=tell
     )
     document = {"table": outcome.table.to_json(), "file": None, "faults": outcome.faults, **outcome.report}
-    if outcome.faults:
-        return Result(document, "\n".join([*outcome.faults, "No table was written."]), ok=False)
-    outcome.table.save(output)
     rules = [(describe(rule.guard), rule.route) for rule in outcome.table.rules]
     lines = [
         *(f"dropped {reason}" for reason in outcome.report["dropped"]),
         table(("guard", "route"), [*rules, ("otherwise", outcome.table.fallback)], left=2),
+    ]
+    if outcome.faults:
+        return Result(document, "\n".join([*lines, "", *outcome.faults, "No table was written."]), ok=False)
+    outcome.table.save(output)
+    lines += [
         f"\n{_scores(outcome.report)}\n",
         f"Geometric means, measured on {outcome.report['card']}." if gpu else "Geometric means, estimated: no GPU ran.",
         f"Results were checked at {outcome.report['checked_shapes']} shapes. Wrote {output}.",

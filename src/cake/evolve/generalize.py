@@ -94,7 +94,11 @@ def generalize(
             checked += 1
 
     report: dict[str, Any] = {"measured": gpu, "card": trials.card, "seed": seed, "checked_shapes": checked}
-    if not faults:
+    if faults:
+        report["times"] = [
+            {"shape": dict(shape), "routes_us": _by_name(found)} for shape, found in zip(tuning, times, strict=True)
+        ]
+    else:
         tell("scoring")
         report["tuned"] = _score(trials, table, tuning, times)
         report["unseen"] = _score(trials, table, held_out, trials.times(held_out, routes))
@@ -128,7 +132,7 @@ def _score(trials: Trials, table: Table, shapes: Sequence[Shape], times: Sequenc
             "route": str(trials.family.route(trials.whole(shape), table)),
             "time_us": time_us,
             "wall_us": wall_us,
-            "routes_us": {str(route): each for route, each in found.items()},
+            "routes_us": _by_name(found),
         }
         for shape, found, (time_us, wall_us) in zip(shapes, times, trials.dispatched(shapes, table), strict=True)
     ]
@@ -142,6 +146,10 @@ def _score(trials: Trials, table: Table, shapes: Sequence[Shape], times: Sequenc
         "best_route_us": geometric_mean(min(found.values()) for found in times),
         "rows": rows,
     }
+
+
+def _by_name(times: Mapping[Route, float]) -> dict[str, float]:
+    return {str(route): each for route, each in times.items()}
 
 
 def _summary(score: Mapping[str, Any] | None) -> dict[str, Any] | None:
