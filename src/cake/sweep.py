@@ -10,13 +10,13 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from cake.cost.counters import arguments_with
 from cake.ir.diagnostics import ScheduleError
 from cake.ir.program import Program
 from cake.ir.resources import Tensor
 from cake.runtime.compiler import compile_many
 from cake.runtime.executable import Executable
 from cake.runtime.memory import DeviceArray
+from cake.runtime.samples import sample_arguments
 from cake.runtime.timing import Timing, measure
 from cake.shapes import ShapeRow
 
@@ -85,7 +85,7 @@ def _batches(
     held = 0
     for at, program in programs.items():
         try:
-            arguments = arguments_with(program, data)
+            arguments = sample_arguments(program, data=data)
             call = partial(Executable(program), *arguments)
             call()
         except (ScheduleError, ValueError, TypeError, MemoryError) as refusal:

@@ -122,6 +122,14 @@ def test_integer_inputs_are_given_or_else_named_as_zeros(bench, fake, tmp_path):
     assert done.status == 1 and "`picks` must have shape (3,)" in done.out
 
 
+def test_strided_rows_are_padded_for_tma_whether_random_or_given(bench, toys):
+    given = np.arange(120).reshape(2, 60)
+    for data in ([], ["--data", f"a={given.tolist()}"]):
+        assert bench("matmul", "--shape", "M=2,N=64,K=60", *data).status == 0
+    x, _ = sample_arguments(toys.copy_rows.trace({"M": 2, "N": 60}), data={"x": given})
+    assert np.array_equal(x.numpy(), given)
+
+
 def test_sample_inputs_are_random_to_their_end(fake, toys):
     x, y, _, _ = sample_arguments(toys.axpy.trace({"N": 2_500_000}))
     assert x.numpy()[-10_000:].std() == pytest.approx(1, abs=0.05) and not np.array_equal(x.numpy(), y.numpy())

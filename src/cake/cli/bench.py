@@ -8,8 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from cake.cli import options
-from cake.cli.estimate import Data, parse_data
-from cake.cli.options import Dtypes, Json, ScheduleName, Settings, Shape, Target
+from cake.cli.options import Data, Dtypes, Json, ScheduleName, Settings, Shape, Target
 from cake.cli.output import Result, stdout_to_stderr, table
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -41,7 +40,7 @@ def run(
         options.parse_shape(shape),
         options.parse_settings(settings),
         options.parse_dtypes(dtypes),
-        parse_data(data),
+        options.parse_data(data),
     )
     with stdout_to_stderr():
         family = None if parameters else loading.family(schedule)

@@ -1,17 +1,23 @@
 """`cake estimate`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from cake.cli.options import Dtypes, Json, ScheduleName, Settings, Shape, Target, load_program, parse_settings
+from cake.cli.options import (
+    Data,
+    Dtypes,
+    Json,
+    ScheduleName,
+    Settings,
+    Shape,
+    Target,
+    load_program,
+    parse_data,
+)
 from cake.cli.output import Result
 
-Data = Annotated[
-    list[str] | None,
-    typer.Option("--data", metavar="TENSOR=[0,8,...]", help="The contents of a tensor that steers loops."),
-]
 Odds = Annotated[
     list[str] | None,
     typer.Option("--odds", metavar="LINE=0.1", help="How often the body of a branch or loop on data runs, a visit."),
@@ -19,14 +25,6 @@ Odds = Annotated[
 CalibrationFile = Annotated[
     Path | None, typer.Option("--calibration", metavar="FILE", help="Default: your own, else the shipped one.")
 ]
-
-
-def parse_data(texts: list[str] | None) -> dict[str, Any]:
-    data = parse_settings(texts)
-    for name, contents in data.items():
-        if not isinstance(contents, list | tuple):
-            raise ValueError(f"--data is written like {name}=[0,512,2048], not {name}={contents}")
-    return data
 
 
 def parse_odds(texts: list[str] | None) -> dict[int, float]:

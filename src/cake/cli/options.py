@@ -28,6 +28,10 @@ Dtypes = Annotated[
     list[str] | None,
     typer.Option("--dtype", metavar="TENSOR=TYPE", help="An element type; `none` leaves an optional tensor out."),
 ]
+Data = Annotated[
+    list[str] | None,
+    typer.Option("--data", metavar="TENSOR=[0,8,...]", help="The contents of a tensor that steers loops."),
+]
 
 
 def load_program(
@@ -65,6 +69,14 @@ def parse_dtypes(texts: str | Sequence[str] | None) -> dict[str, DType | None]:
 
     pairs = _pairs(texts, "--dtype", "a=f16")
     return {name: None if text.lower() == "none" else dtype_named(text.lower()) for name, text in pairs.items()}
+
+
+def parse_data(texts: list[str] | None) -> dict[str, Any]:
+    data = parse_settings(texts)
+    for name, contents in data.items():
+        if not isinstance(contents, list | tuple):
+            raise ValueError(f"--data is written like {name}=[0,512,2048], not {name}={contents}")
+    return data
 
 
 def _pairs(texts: str | Sequence[str] | None, option: str, example: str) -> dict[str, str]:

@@ -7,8 +7,7 @@ from typing import Annotated
 
 import typer
 
-from cake.cli.estimate import Data, parse_data
-from cake.cli.options import Dtypes, Json, ScheduleName, Settings, Shape, Target, load_program
+from cake.cli.options import Data, Dtypes, Json, ScheduleName, Settings, Shape, Target, load_program, parse_data
 from cake.cli.output import Result
 
 
@@ -24,16 +23,17 @@ def run(
     as_json: Json = False,
 ) -> Result:
     """Measure on the GPU how long each role works and waits, line by line."""
-    from cake.cost.counters import arguments_with, read_counters
+    from cake.cost.counters import read_counters
     from cake.cost.profile import profile
     from cake.ir.diagnostics import ScheduleError
     from cake.runtime.compiler import ToolError, find_tool
+    from cake.runtime.samples import sample_arguments
     from cake.verify import check
 
     program = load_program(schedule, target=target, shape=shape, settings=settings, dtypes=dtypes)
     if errors := check(program).errors:
         raise ScheduleError(*errors)  # It could hang the GPU.
-    found = profile(program, arguments_with(program, parse_data(data)))
+    found = profile(program, sample_arguments(program, data=parse_data(data)))
     if trace:
         trace.write_text(json.dumps(found.to_perfetto()))
     if ncu and find_tool("ncu"):

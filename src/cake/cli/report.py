@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from cake.cli.estimate import CalibrationFile, Data, Odds, parse_data, parse_odds
-from cake.cli.options import Dtypes, Json, ScheduleName, Settings, Shape, Target, load_program
+from cake.cli.estimate import CalibrationFile, Odds, parse_odds
+from cake.cli.options import Data, Dtypes, Json, ScheduleName, Settings, Shape, Target, load_program, parse_data
 from cake.cli.output import Result
 
 
@@ -36,11 +36,11 @@ def run(
     Given the folder of a run or a workspace, the page shows its trajectory, its lineage and each difference.
     """
     from cake.cost import Calibration, estimate
-    from cake.cost.counters import arguments_with
     from cake.cost.profile import Profile, profile
     from cake.cost.report import render
     from cake.runtime.compiler import compile_program, require_well_formed
     from cake.runtime.device import chosen_device, current_device, gpu_available
+    from cake.runtime.samples import sample_arguments
     from cake.targets import target_named
     from cake.verify import check
 
@@ -63,7 +63,7 @@ def run(
     # A schedule with an error could hang the GPU.
     may_run = not (trace or report.errors) and gpu_available() and chosen_device() == "cuda"
     if may_run and current_device().capability == target_named(program.target).capability:
-        measured = profile(program, arguments_with(program, parse_data(data)))
+        measured = profile(program, sample_arguments(program, data=parse_data(data)))
     path.write_text(render(program, report.verdict, diagnostics, predicted, measured), encoding="utf-8")
     document = {"file": path, "verdict": report.verdict, "time_us": predicted.time_us}
     return Result({**document, "measured_us": measured and measured.time_us}, f"wrote {path}", ok=not report.errors)

@@ -13,13 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from cake.cost.model import checked_data, symbols_for
 from cake.ir.program import Program
 from cake.ir.serialize import from_json, to_json
 from cake.runtime.compiler import ToolError, find_tool
 from cake.runtime.device import current_device
 from cake.runtime.executable import Executable
-from cake.runtime.memory import DeviceArray
 from cake.runtime.samples import sample_arguments
 
 METRICS = {
@@ -34,15 +32,6 @@ METRICS = {
     "l1tex__data_bank_conflicts_pipe_lsu_mem_shared.sum": "bank conflicts",
 }
 TIME_LIMIT = 300
-
-
-def arguments_with(program: Program, data: Mapping[str, Any]) -> list[Any]:
-    """Random arguments on the GPU, but for the tensors whose contents are given."""
-    arrays = checked_data(program, symbols_for(program, None, current_device().sm_count), data)
-    return [
-        DeviceArray.of(np.asarray(arrays[item.name], item.dtype.storage)) if item.name in arrays else sample
-        for item, sample in zip(program.arguments, sample_arguments(program), strict=True)
-    ]
 
 
 def parse_counters(text: str) -> dict[str, dict[str, float]]:
@@ -81,5 +70,5 @@ if __name__ == "__main__":
 
     text, contents = json.loads(Path(sys.argv[1]).read_text())
     watched = from_json(text)
-    Executable(watched).launch(*arguments_with(watched, contents))
+    Executable(watched).launch(*sample_arguments(watched, data=contents))
     current_device().synchronize()

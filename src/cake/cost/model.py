@@ -17,7 +17,7 @@ from cake.cost.steps import Product, blocks_on
 from cake.cost.survey import Survey
 from cake.ir.diagnostics import Location
 from cake.ir.expr import SMS, Symbol, leaves
-from cake.ir.launch import Symbols, check_requirements, example_symbols, shape_of
+from cake.ir.launch import Symbols, check_requirements, checked_data, example_symbols
 from cake.ir.program import Program, statements
 from cake.targets import target_named
 
@@ -48,17 +48,6 @@ def symbols_for(program: Program, shape: Shape | None, sm_count: int) -> Symbols
             raise ValueError(f"{name} must be a whole number from 0 to 2^31 - 1, not {number}")
     check_requirements(program, symbols)
     return symbols
-
-
-def checked_data(program: Program, symbols: Symbols, data: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    tensors, arrays = {tensor.name: tensor for tensor in program.tensors}, {}
-    for name, given in data.items():
-        if name not in tensors:
-            raise ValueError(f"{program.name} has no tensor {name}; it has {', '.join(tensors)}")
-        arrays[name] = np.asarray(given, tensors[name].dtype.compute)
-        if arrays[name].shape != (wanted := shape_of(tensors[name], symbols)):
-            raise ValueError(f"`{name}` must have shape {wanted}, not {arrays[name].shape}")
-    return arrays
 
 
 def launches(

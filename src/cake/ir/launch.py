@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from cake.ir.effects import Precondition
 from cake.ir.expr import SMS, Symbol, host_value, is_launch_constant, leaves
 from cake.ir.program import Kernel, Program, Requirement, instructions
@@ -100,6 +102,17 @@ def example_symbols(program: Program, shape: Mapping[str, int | float] | None = 
                 symbols.setdefault(stride.name, step)
             step *= extent
     return symbols
+
+
+def checked_data(program: Program, symbols: Symbols, data: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    tensors, arrays = {tensor.name: tensor for tensor in program.tensors}, {}
+    for name, given in data.items():
+        if name not in tensors:
+            raise ValueError(f"{program.name} has no tensor {name}; it has {', '.join(tensors)}")
+        arrays[name] = np.asarray(given, tensors[name].dtype.compute)
+        if arrays[name].shape != (wanted := shape_of(tensors[name], symbols)):
+            raise ValueError(f"`{name}` must have shape {wanted}, not {arrays[name].shape}")
+    return arrays
 
 
 def check_requirements(program: Program, symbols: Symbols) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from cake.ir.dtypes import DType
 from cake.ir.expr import Symbol
-from cake.ir.launch import example_symbols, shape_of
+from cake.ir.launch import checked_data, example_symbols, shape_of
 from cake.ir.program import Program
 from cake.ir.resources import Tensor
 from cake.runtime.device import current_device
@@ -20,20 +20,30 @@ _BLOCK = 1_000_003
 """Random numbers are repeated with this period. It is prime, so rows do not repeat with it."""
 
 
-def sample_arguments(program: Program, shape: Mapping[str, int | float] | None = None) -> list[Any]:
-    """Normal floats, since a GPU multiplies zeros faster; integers are zero, the one index that is always valid."""
+def sample_arguments(
+    program: Program, shape: Mapping[str, int | float] | None = None, data: Mapping[str, Any] | None = None
+) -> list[Any]:
+    """Normal floats, since a GPU multiplies zeros faster; integers are zero, the one index that is always valid.
+
+    `data` has the contents of tensors that are to be neither.
+    """
     symbols = example_symbols(program, shape, sm_count=current_device().sm_count)
+    given = checked_data(program, symbols, data or {})
     return [
-        _sample(item, shape_of(item, symbols), seed) if isinstance(item, Tensor) else symbols[item.name]
+        _sample(item, shape_of(item, symbols), seed, given.get(item.name))
+        if isinstance(item, Tensor)
+        else symbols[item.name]
         for seed, item in enumerate(program.arguments)
     ]
 
 
-def _sample(tensor: Tensor, shape: tuple[int, ...], seed: int) -> DeviceArray:
+def _sample(tensor: Tensor, shape: tuple[int, ...], seed: int, given: np.ndarray | None) -> DeviceArray:
     strided = any(isinstance(stride, Symbol) for stride in tensor.strides)
     padding = -shape[-1] % (16 // tensor.dtype.size) if strided else 0
     padded = DeviceArray.empty((*shape[:-1], shape[-1] + padding), tensor.dtype.storage)
-    if tensor.usage == "out" or not tensor.dtype.is_float:
+    if given is not None:
+        padded.assign(np.pad(given.astype(tensor.dtype.storage), [*[(0, 0)] * (len(shape) - 1), (0, padding)]))
+    elif tensor.usage == "out" or not tensor.dtype.is_float:
         padded.zero()
     else:
         flat, filled = padded.reshape(-1), min(padded.size, _BLOCK)
