@@ -8,6 +8,7 @@ import cake
 from cake import Out, Tensor, bf16, f32, i32
 from cake.cost import calibration, calibration_for, estimate
 from cake.cost.model import launches, symbols_for
+from cake.kernels.gemm.hopper import matmul_nt
 from cake.microbenchmarks import arithmetic, chase, shared_reads, stream
 
 N = cake.dims("N X")[0]
@@ -110,6 +111,11 @@ def test_a_loop_on_data_is_a_stated_guess_unless_the_data_or_its_odds_are_given(
     assert known.time_us > 20 * guessed.time_us
     told = estimate(program, odds={int(assumption.split(":")[1]): 10000})
     assert told.time_us == pytest.approx(known.time_us, rel=0.02)
+
+
+def test_rows_are_padded_as_a_benchmark_pads_them(cli):
+    assert cli("estimate", "matmul", "--shape", "M=128,N=128,K=100", "--json").json["time_us"] > 0
+    assert symbols_for(matmul_nt.trace(), {"K": 100}, 132)["a_stride0"] == 104
 
 
 def test_an_empty_grid_takes_no_time():

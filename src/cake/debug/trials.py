@@ -11,7 +11,7 @@ import numpy as np
 
 from cake.ir.diagnostics import ScheduleError
 from cake.ir.expr import Symbol
-from cake.ir.launch import example_symbols, shape_of
+from cake.ir.launch import example_symbols, padded_shape, shape_of
 from cake.ir.node import find
 from cake.ir.program import For, Instruction, Program, instructions, statements
 from cake.ir.resources import Tensor
@@ -35,10 +35,8 @@ def random_arguments(program: Program, shape: Shape, inputs: Inputs | None = Non
         if not isinstance(item, Tensor):
             arguments.append(symbols[item.name])
             continue
-        *outer, width = extents = shape_of(item, symbols)
-        strided = any(isinstance(stride, Symbol) for stride in item.strides)
-        padding = -width % (16 // item.dtype.size) * strided
-        arguments.append(np.zeros((*outer, width + padding), item.dtype.storage)[..., :width])
+        extents = shape_of(item, symbols)
+        arguments.append(np.zeros(padded_shape(item, extents), item.dtype.storage)[..., : extents[-1]])
         if item.name in given:
             arguments[-1][...] = given[item.name]
         elif item.dtype.is_float and item.usage != "out":

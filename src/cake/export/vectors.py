@@ -14,7 +14,7 @@ import numpy as np
 from cake.export.bundle import Bundle, Variant, corners
 from cake.ir.dtypes import DType
 from cake.ir.expr import Symbol
-from cake.ir.launch import Symbols, check_requirements, example_symbols, shape_of
+from cake.ir.launch import Symbols, check_requirements, example_symbols, padded_shape, shape_of
 from cake.ir.resources import Tensor
 from cake.runtime.memory import dense_strides
 from cake.simulate.run import simulate
@@ -117,7 +117,7 @@ def _symbols(bundle: Bundle, variant: Variant, shape: dict[str, Any]) -> Symbols
 
 
 def _storage_shape(bundle: Bundle, tensor: Tensor, shape: tuple[int, ...]) -> tuple[int, ...]:
-    return *shape[:-1], shape[-1] + (-shape[-1] % (16 // tensor.dtype.size) if is_padded(bundle, tensor) else 0)
+    return padded_shape(tensor, shape) if is_padded(bundle, tensor) else shape
 
 
 def _filled(bundle: Bundle, tensor: Tensor, shape: tuple[int, ...], seed: int) -> np.ndarray:

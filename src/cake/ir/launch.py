@@ -77,7 +77,7 @@ def scalar_value(symbol: Symbol, given: Any) -> Any:
 
 
 def example_symbols(program: Program, shape: Mapping[str, int | float] | None = None, *, sm_count: int) -> Symbols:
-    """Symbols for contiguous tensors of the example's shape, with `shape` laid over it.
+    """Symbols for tensors of the example's shape, with `shape` laid over it, that are stored as `padded_shape` says.
 
     Requirements are not checked.
     """
@@ -96,8 +96,8 @@ def example_symbols(program: Program, shape: Mapping[str, int | float] | None = 
         if isinstance(declared, Symbol):
             symbols[declared.name] = scalar_value(declared, symbols[declared.name])
             continue
-        step = 1
-        for extent, stride in zip(reversed(shape_of(declared, symbols)), reversed(declared.strides), strict=True):
+        step, stored = 1, padded_shape(declared, shape_of(declared, symbols))
+        for extent, stride in zip(reversed(stored), reversed(declared.strides), strict=True):
             if isinstance(stride, Symbol):
                 symbols.setdefault(stride.name, step)
             step *= extent
@@ -135,6 +135,12 @@ def check_requirements(program: Program, symbols: Symbols) -> None:
 
 def shape_of(tensor: Tensor, symbols: Symbols) -> tuple[int, ...]:
     return tuple(int(host_value(extent, symbols)) for extent in tensor.shape)
+
+
+def padded_shape(tensor: Tensor, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Where the strides are free, made-up arguments have rows of whole 16-byte units, which TMA needs."""
+    strided = any(isinstance(stride, Symbol) for stride in tensor.strides)
+    return *shape[:-1], shape[-1] + (-shape[-1] % (16 // tensor.dtype.size) if strided else 0)
 
 
 def strides_of(tensor: Tensor, symbols: Symbols) -> tuple[int, ...]:

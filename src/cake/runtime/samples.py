@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from cake.ir.dtypes import DType
-from cake.ir.expr import Symbol
-from cake.ir.launch import checked_data, example_symbols, shape_of
+from cake.ir.launch import checked_data, example_symbols, padded_shape, shape_of
 from cake.ir.program import Program
 from cake.ir.resources import Tensor
 from cake.runtime.device import current_device
@@ -38,11 +37,10 @@ def sample_arguments(
 
 
 def _sample(tensor: Tensor, shape: tuple[int, ...], seed: int, given: np.ndarray | None) -> DeviceArray:
-    strided = any(isinstance(stride, Symbol) for stride in tensor.strides)
-    padding = -shape[-1] % (16 // tensor.dtype.size) if strided else 0
-    padded = DeviceArray.empty((*shape[:-1], shape[-1] + padding), tensor.dtype.storage)
+    padded = DeviceArray.empty(padded_shape(tensor, shape), tensor.dtype.storage)
     if given is not None:
-        padded.assign(np.pad(given.astype(tensor.dtype.storage), [*[(0, 0)] * (len(shape) - 1), (0, padding)]))
+        padding = [(0, stored - extent) for stored, extent in zip(padded.shape, shape, strict=True)]
+        padded.assign(np.pad(given.astype(tensor.dtype.storage), padding))
     elif tensor.usage == "out" or not tensor.dtype.is_float:
         padded.zero()
     else:
