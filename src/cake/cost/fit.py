@@ -13,6 +13,7 @@ from cake.cost.calibration import Calibration, Rates
 from cake.cost.launch import Launch
 from cake.cost.measurements import Measurement
 from cake.cost.model import launches, symbols_for, total_us
+from cake.runtime.forking import map_forked
 
 PRIOR, STEP, FORGIVEN = 0.08, 0.06, 0.05
 """The pull towards the first guess; a derivative's step; the error beyond which a time counts as an outlier."""
@@ -53,8 +54,8 @@ def fit(measurements: Sequence[Measurement], rounds: int, guess: Rates, prior: f
     free = [name not in DEFINING for name in vars(guess)]
     for turn in range(rounds):
         # Times are maxima of straight lines, so the slopes are taken to either side in turn.
-        step = STEP * (-1) ** turn
-        slopes = np.stack([(errors(point + step * axis) - errors(point)) / step for axis in unit * free], axis=1)
+        step, here = STEP * (-1) ** turn, errors(point)
+        slopes = (np.array(map_forked(errors, list(point + step * unit * free))) - here).T / step
         for _ in range(MOVES):
             weighted = slopes.T * weights * FORGIVEN / np.hypot(errors(point), FORGIVEN)
             pull = weighted @ errors(point) + prior**2 * (point - first)
