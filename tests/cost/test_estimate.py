@@ -9,7 +9,10 @@ from cake import Out, Tensor, bf16, f32, i32
 from cake.cost import calibration, calibration_for, estimate
 from cake.cost.model import launches, symbols_for
 from cake.kernels.gemm.hopper import matmul_nt
+from cake.kernels.kda.decode import decode
 from cake.microbenchmarks import arithmetic, chase, shared_reads, stream
+from cake.runtime.compiler import compile_program
+from cake.runtime.ptxas import read_usage
 
 N = cake.dims("N X")[0]
 CAUSES = ["shallow pipeline", "bank conflicts", "exposed epilogue", "no multicast", "ragged last wave"]
@@ -116,6 +119,14 @@ def test_a_loop_on_data_is_a_stated_guess_unless_the_data_or_its_odds_are_given(
 def test_rows_are_padded_as_a_benchmark_pads_them(cli):
     assert cli("estimate", "matmul", "--shape", "M=128,N=128,K=100", "--json").json["time_us"] > 0
     assert symbols_for(matmul_nt.trace(), {"K": 100}, 132)["a_stride0"] == 104
+
+
+@pytest.mark.parametrize("held", [4, 8, 16])
+def test_the_guess_of_registers_gives_the_occupancy_that_ptxas_does(held):
+    program = decode.trace(dtypes=dict.fromkeys(("offsets", "slots", "pages")), parameters={"held": held, "warps": 8})
+    (used,) = read_usage(compile_program(program).log).values()
+    (launch,) = launches(program, symbols_for(program, None, 132))
+    assert launch.occupancy == 65536 // (256 * used.registers)
 
 
 def test_an_empty_grid_takes_no_time():

@@ -25,7 +25,7 @@ from cake.targets import Target
 
 EVENTS, PASSES = 3000, 8
 """The events that are timed: this many, or enough to pass this often through all the code."""
-MAX_BLOCKS_PER_SM, BASE_REGISTERS, SAMPLED_BLOCKS = 32, 24, 12
+MAX_BLOCKS_PER_SM, BASE_REGISTERS, SAMPLED_BLOCKS = 32, 32, 12
 
 
 def _peak_registers(kernel: Kernel) -> int:
