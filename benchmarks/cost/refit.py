@@ -3,12 +3,13 @@
 python benchmarks/cost/refit.py    # needs no GPU, and over an hour of one core
 """
 
+import json
 import multiprocessing
 
-from accuracy import FAMILIES, FOLDS, kept
+from accuracy import FAMILIES, FOLDS, kept, rates_without
 
 from cake.cost.calibration import SHIPPED, Rates
-from cake.cost.fit import calibration_from
+from cake.cost.fit import MISFITS, calibration_from, misfits
 
 ROUNDS, PRIOR = 4, 0.25
 """Whole kernels mix many rates, so without a firm pull the fit trades one for another and predicts others worse."""
@@ -21,6 +22,11 @@ def refit(left_out):
     print(f"wrote {path}", flush=True)
 
 
+def save_misfits():
+    MISFITS.write_text(json.dumps(misfits(kept("micro"), rates_without(None)), indent=2) + "\n")
+
+
 if __name__ == "__main__":
     with multiprocessing.Pool() as pool:
         pool.map(refit, [None, *FAMILIES], chunksize=1)
+    save_misfits()

@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 from itertools import pairwise
 
@@ -6,9 +7,9 @@ import pytest
 
 from cake.cost import estimate, measurements
 from cake.cost.calibration import Calibration, calibration_for
-from cake.cost.fit import prepare, score, spearman
+from cake.cost.fit import MISFITS, calibrate, misfits, prepare, score, spearman
 from cake.cost.model import total_us
-from cake.microbenchmarks import arithmetic, warp_products
+from cake.microbenchmarks import arithmetic, microbenchmarks, warp_products
 
 
 def test_spearman_ranks_ties_in_the_middle():
@@ -26,6 +27,15 @@ def test_a_fit_recovers_the_rates_that_made_the_times(cli, tmp_path):
     found = Calibration.load(tmp_path / "calibrations" / "sm_90a.json")
     assert (found.card, found.driver, found.date) == ("A", "B", "C") and done.json["median_error"] < 0.02
     assert found.rates.special == pytest.approx(12, rel=0.1) and found.rates.dram_gb_per_s == shipped.dram_gb_per_s
+
+
+def test_calibrating_on_the_shipped_rates_own_card_leaves_them(study):
+    shipped, rows = calibration_for("sm_90a").rates, study("accuracy.py")["kept"]("micro")
+    known = json.loads(MISFITS.read_text())
+    assert known == pytest.approx(misfits(rows, shipped), rel=0.005) and set(known) == set(microbenchmarks("sm_90a"))
+    overrated = [each for each in rows if "pipe=special" in each.workload]
+    assert min(known[each.workload] for each in overrated) > 1.1
+    assert vars(calibrate(overrated, 1).rates) == pytest.approx(vars(shipped), rel=0.02)
 
 
 def test_damaged_times_are_refused(cli, tmp_path):

@@ -21,8 +21,8 @@ def run(
 ) -> Result:
     """Time microbenchmarks on the GPU, and fit the cost model's rates to them."""
     from cake.cost import measurements
-    from cake.cost.calibration import SHIPPED, Calibration, own_path
-    from cake.cost.fit import calibration_from, prepare, score
+    from cake.cost.calibration import own_path
+    from cake.cost.fit import calibrate, prepare, score
     from cake.cost.model import total_us
     from cake.microbenchmarks import microbenchmarks
     from cake.runtime.compiler import compile_many
@@ -40,8 +40,7 @@ def run(
         compile_many(each.program for each in planned)
         timed = measurements.measure_all(planned)
         measurements.save(timed, path.with_suffix(".times.json.xz"))
-    # Microbenchmarks leave some rates open, such as how the clock droops, which whole kernels fixed for the H100.
-    found = calibration_from(timed, rounds, Calibration.load(SHIPPED / "sm_90a.json").rates)
+    found = calibrate(timed, rounds)
     found.save(path)
     fitted = score(timed, lambda each: total_us(prepare(each), found.rates))
     text = (

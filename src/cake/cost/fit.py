@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import cache
 
 import numpy as np
 
-from cake.cost.calibration import Calibration, Rates
+from cake.cost.calibration import SHIPPED, Calibration, Rates
 from cake.cost.launch import Launch
 from cake.cost.measurements import Measurement
 from cake.cost.model import launches, symbols_for, total_us
@@ -21,6 +22,8 @@ DEFINING = ("issue", "fma")
 """These say what a cycle is, so they are not fitted."""
 FIT_EVENTS, MOVES = 1500, 3
 """The events timed of each launch; and the moves made on one set of slopes, which cost far more than a move."""
+MISFITS = SHIPPED / "sm_90a.misfits.json"
+"""By microbenchmark: the shipped rates' prediction, over the time on their own card."""
 
 
 def prepare(measurement: Measurement) -> list[Launch]:
@@ -70,6 +73,20 @@ def calibration_from(
     some, families = measurements[0], ", ".join(dict.fromkeys(each.family for each in measurements))
     source, rates = f"fitted to {len(measurements)} times ({families})", fit(measurements, rounds, guess, prior)
     return Calibration(some.program.target, some.card, some.driver, some.date, source, some.sm_count, rates)
+
+
+def misfits(measurements: Sequence[Measurement], rates: Rates) -> dict[str, float]:
+    return {each.workload: round(total_us(prepare(each), rates) / each.time_us, 3) for each in measurements}
+
+
+def calibrate(microbenchmarks: Sequence[Measurement], rounds: int) -> Calibration:
+    """Move the shipped rates by as much as this card differs from theirs.
+
+    Whole kernels shaped those rates. Fitting their misfit on microbenchmarks away would predict kernels worse.
+    """
+    known = json.loads(MISFITS.read_text())
+    aims = [replace(each, time_us=each.time_us * known.get(each.workload, 1)) for each in microbenchmarks]
+    return calibration_from(aims, rounds, Calibration.load(SHIPPED / "sm_90a.json").rates)
 
 
 @dataclass(frozen=True)
