@@ -93,6 +93,12 @@ def test_a_calibration_and_a_tactic_are_derived_from_times(cli, new_run, seed):
     second.screened(second.add(Candidate(seed)), Screening(choices=choices, bottleneck="b"))
     assert next(Search().propose(second)).note.startswith("tactic")
 
+    third = new_run("third", harness=harness)
+    for warps, bottleneck in enumerate(["another", "b", "b"]):
+        id = third.add(Candidate(seed, parameters={"warps": warps}))
+        third.screened(id, Screening(choices=choices, estimate_us=1.0 + warps, bottleneck=bottleneck))
+    assert [each.parent for each in Search().propose(third) if each.note.startswith("tactic run_4")] == [2]
+
     Path("worse.json").write_text(json.dumps({"terms": [{"when": {}, "factor": 3}]}))
     Path("narrow.json").write_text(json.dumps({"advice": "Narrow.", "parameters": {"run": "1"}}))
     assert cli("learn", "run", "--add", "worse.json", "--kind", "calibration").status == 1

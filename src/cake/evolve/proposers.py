@@ -29,18 +29,22 @@ class Search:
             return
         steps = _in_turn([self._steps(parent, chance) for parent in [parents[0], *parents]])
         rewrites = _in_turn([self._rewrites(run, parent, chance) for parent in parents[:2]])
-        yield from self._learned(run, parents[0])
+        yield from self._learned(run, entries, parents[0])
         sources = [steps, self._blends(entries, parents[0], chance), steps, self._jumps(parents[0], chance), steps]
         yield from _in_turn([(each for each in source if run.find(each) is None) for source in [*sources, rewrites]])
 
-    def _learned(self, run: Run, parent: Entry) -> Iterator[Candidate]:
+    def _learned(self, run: Run, entries: list[Entry], best: Entry) -> Iterator[Candidate]:
+        """Each tactic on the best candidate that meets its condition; then all that suit the very best, at once."""
+        ranked = [best, *sorted((entry for entry in entries if entry.valid), key=lambda entry: entry.rank)]
         together: dict[str, int] = {}
         for tactic in run.setup.harness.tactics:
-            if tactic.suits(parent.bottleneck) and (positions := tactic.positions(parent.choices)):
-                together |= positions
-                yield _moved(parent, positions, f"tactic {tactic.name}")
+            for parent in ranked:
+                if tactic.suits(parent.bottleneck) and (positions := tactic.positions(parent.choices)):
+                    together |= positions if parent is best else {}
+                    yield _moved(parent, positions, f"tactic {tactic.name}")
+                    break
         if together:
-            yield _moved(parent, together, "tactics")
+            yield _moved(best, together, "tactics")
 
     def _steps(self, parent: Entry, chance: random.Random) -> Iterator[Candidate]:
         moves = [{name: at} for name, values in parent.choices.items() for at in range(len(values))]
