@@ -14,7 +14,7 @@ import numpy as np
 from cake.export.bundle import Bundle, Variant, corners
 from cake.ir.dtypes import DType
 from cake.ir.expr import Symbol
-from cake.ir.launch import Symbols, check_requirements, example_symbols, padded_shape, shape_of
+from cake.ir.launch import Symbols, check_requirements, example_symbols, is_strided, padded_shape, shape_of
 from cake.ir.resources import Tensor
 from cake.runtime.memory import dense_strides
 from cake.simulate.run import simulate
@@ -40,10 +40,7 @@ def levels(dtype: DType) -> np.ndarray:
 def is_padded(bundle: Bundle, tensor: Tensor) -> bool:
     """Rows are padded to 16 bytes wherever every variant allows it."""
     return all(
-        any(isinstance(stride, Symbol) for stride in each.strides)
-        for variant in bundle.variants
-        for each in variant.program.tensors
-        if each.name == tensor.name
+        is_strided(each) for variant in bundle.variants for each in variant.program.tensors if each.name == tensor.name
     )
 
 

@@ -137,10 +137,13 @@ def shape_of(tensor: Tensor, symbols: Symbols) -> tuple[int, ...]:
     return tuple(int(host_value(extent, symbols)) for extent in tensor.shape)
 
 
+def is_strided(tensor: Tensor) -> bool:
+    return any(isinstance(stride, Symbol) for stride in tensor.strides)
+
+
 def padded_shape(tensor: Tensor, shape: tuple[int, ...]) -> tuple[int, ...]:
     """Where the strides are free, made-up arguments have rows of whole 16-byte units, which TMA needs."""
-    strided = any(isinstance(stride, Symbol) for stride in tensor.strides)
-    return *shape[:-1], shape[-1] + (-shape[-1] % (16 // tensor.dtype.size) if strided else 0)
+    return *shape[:-1], shape[-1] + (-shape[-1] % (16 // tensor.dtype.size) if is_strided(tensor) else 0)
 
 
 def strides_of(tensor: Tensor, symbols: Symbols) -> tuple[int, ...]:
