@@ -11,7 +11,7 @@ from cake.ir import resources
 from cake.ir.diagnostics import DECLARATION, SCOPE, error, require
 from cake.ir.dtypes import DType
 from cake.ir.effects import SharedAccess
-from cake.ir.program import Body, Instruction, instructions
+from cake.ir.program import Body, Instruction, Statement, instructions
 from cake.language import control, tracer
 from cake.language.barriers import Barrier, barrier, sync_warp
 from cake.language.functions import where
@@ -56,6 +56,11 @@ class _Side:
     first_phase: int
     arrivals: dict[resources.Role, int] = field(default_factory=dict)
     fences: list[tuple[resources.Role, Instruction]] = field(default_factory=list)
+    led: set[resources.Role] = field(default_factory=set)
+    """The roles that hand slots over from a leader."""
+    by_warp: list[tuple[resources.Role, Statement]] = field(default_factory=list)
+    by_lane: list[tuple[resources.Role, Statement]] = field(default_factory=list)
+    """Whole warps' arrivals are recorded in both forms, and one is dropped once all accesses are known."""
 
 
 class Pipeline:
@@ -152,7 +157,7 @@ class Pipeline:
         return Slot(self, current)
 
     def _signal(self, side: _Side, slot: Slot, blocks: int) -> None:
-        """One arrival for each leader or, from whole warps, one for each warp, in each of `blocks` blocks."""
+        """One arrival for each leader or, from whole warps, for each warp or lane, in each of `blocks` blocks."""
         self._cursor(side)
         require(
             isinstance(slot, Slot) and slot.ring is self,
@@ -174,18 +179,27 @@ class Pipeline:
         )
         side.fences.append((role, tracer.emit(Fence, "proxy")))
         if leader:
+            side.led.add(role)
             for rank in range(blocks):
                 (signal.on(rank) if blocks > 1 else signal).arrive(bytes=slot.bytes)
         else:
+            recorded = tracer.kernel().regions[-1].statements
+            first = len(recorded)
             sync_warp()
             with control.when(control.lane() < blocks if blocks > 1 else control.lane() == 0):
                 (signal.on(control.lane()) if blocks > 1 else signal).arrive()
+            if blocks == 1:
+                side.by_warp += [(role, statement) for statement in recorded[first:]]
+                signal.arrive()
+                side.by_lane.append((role, recorded[-1]))
         slot.bytes = 0
 
     def _derive(self, body: Body) -> None:
         trace = tracer.program().kernel
         assert trace
         kinds = {role: set(self._accesses(body, role)) for role in self._producers.roles + self._consumers.roles}
+        ordinary = {role for role in kinds if "generic" in kinds[role]}
+        filled_by_lanes = ordinary.intersection(self._producers.roles) - self._producers.led
         for side, other in ((self._producers, self._consumers), (self._consumers, self._producers)):
             if side.arrivals and len(side.arrivals) < len(side.roles):
                 raise error(
@@ -194,13 +208,16 @@ class Pipeline:
                     "call `commit` or `release` in it",
                     self._where,
                 )
+            # One lane could arrive for its synchronized warp, but compute-sanitizer would report the others as racing.
+            each_lane = {role for role, _ in side.by_lane if filled_by_lanes and role in ordinary - side.led}
+            trace.unneeded.update(id(statement) for role, statement in side.by_warp if role in each_lane)
+            trace.unneeded.update(id(statement) for role, statement in side.by_lane if role not in each_lane)
+            count = sum(arrivals * (32 if role in each_lane else 1) for role, arrivals in side.arrivals.items())
             declared = side.signal[0].ref.barrier
-            trace.barriers[declared.name] = replace(declared, count=sum(side.arrivals.values()) or 1)
+            trace.barriers[declared.name] = replace(declared, count=count or 1)
             # A proxy fence is only owed where ordinary accesses come before asynchronous ones.
             followed = any("async" in kinds[role] for role in other.roles + side.roles * (side is self._producers))
-            trace.unneeded.update(
-                id(fence) for role, fence in side.fences if not (followed and "generic" in kinds[role])
-            )
+            trace.unneeded.update(id(fence) for role, fence in side.fences if not (followed and role in ordinary))
 
     def _accesses(self, body: Body, role: resources.Role) -> list[str]:
         """The proxies through which a role touches this pipeline's memory, under any name."""

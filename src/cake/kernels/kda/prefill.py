@@ -55,13 +55,6 @@ class Cursor:
         return stage
 
 
-def hand_over(barrier: Any) -> None:
-    """One arrival for the warp."""
-    cake.sync_warp()
-    with cake.leader("warp"):
-        barrier.arrive()
-
-
 def declare_ring(stages: int, keys: int, values: int, gate: cake.DType) -> Chunk:
     probes = cake.shared(bf16, (2 * CHUNK, keys), stages=stages, swizzle=128)
     gates = cake.shared(gate, (CHUNK, keys), stages=stages, swizzle=128)
@@ -151,8 +144,8 @@ def prefill(
     remainders = cake.shared(bf16, (CHUNK, keys), stages=preparers, swizzle=128)
     biases = cake.shared(f32, keys, stages=preparers)
     loaded = cake.barrier("loaded", stages=arrivals)
-    prepared, stored = cake.barrier("prepared", stages=stages), cake.barrier("stored", stages=stages)
-    advanced = cake.barrier("advanced", 4 * teams, stages=stages)
+    prepared, stored = cake.barrier("prepared", 32, stages=stages), cake.barrier("stored", 32, stages=stages)
+    advanced = cake.barrier("advanced", 128 * teams, stages=stages)
 
     sequences = common.Sequences(offsets, batches, tokens)
     block = cake.grid(sequences.count * value_heads * parts)
@@ -204,7 +197,7 @@ def prefill(
                 chunks.clear_tail(ring[stage], valid)
             own.prepare(ring[stage], raw_beta, valid)
             cake.fence()
-            hand_over(prepared[stage])
+            prepared[stage].arrive()
 
     def recur(me: Any) -> None:
         part = common.StatePart(head, first_value + 64 * me, v_first)
@@ -217,7 +210,7 @@ def prefill(
                     part.store(pages, state, batch, first_page + token // page)
             stage = cursor.wait(prepared)
             advance(state, ring[stage], 64 * me)
-            hand_over(advanced[stage])
+            advanced[stage].arrive()
         if final:
             part.store(final, state, slot)
 
@@ -234,9 +227,7 @@ def prefill(
             with cake.otherwise(), cake.leader():
                 rows.tma_store(out, at, axes=TOKENS_BY_CHANNELS)
                 cake.store_wait(reads_only=True)
-            cake.sync_warp()
-            with cake.leader():
-                stored[stage].arrive()
+            stored[stage].arrive()
         with cake.leader():
             cake.store_wait()
 
