@@ -285,5 +285,6 @@ def test_every_route_is_proved(parameters, dtypes):
     assert cake.verify.check(prefill.trace(dtypes=dtypes, parameters=parameters)).verdict == "proved"
 
 
-def test_prefill_neither_spills_nor_serializes():
-    assert not compile_program(prefill.trace(dtypes={"pages": None, "slots": None})).diagnostics
+@pytest.mark.parametrize("offsets", [cake.i32, None], ids=["packed", "batched"])
+def test_prefill_neither_spills_nor_serializes(offsets):
+    assert not compile_program(prefill.trace(dtypes={"pages": None, "slots": None, "offsets": offsets})).diagnostics

@@ -1,4 +1,4 @@
-"""Who arrives when a slot is handed over. compute-sanitizer orders only the accesses of lanes that arrive themselves."""
+"""Who arrives when a slot is handed over. compute-sanitizer orders only the accesses of lanes that arrive."""
 
 import numpy as np
 import pytest

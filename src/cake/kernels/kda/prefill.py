@@ -160,8 +160,9 @@ def prefill(
         sequence = chosen[0]
     head, first_value = cake.var(block // parts % value_heads), block % parts * held
     batch, start, length = sequences.span(sequence)
+    # After a shuffle ptxas knows that a warp's lanes agree, which spares it registers.
     length = cake.shuffle(cake.var(length), lane=0)
-    slot = common.state_slot(slots, initial or final, sequence)
+    slot = cake.shuffle(common.state_slot(slots, initial or final, sequence), lane=0)
     steps = cake.range(0, length, CHUNK)
 
     def load() -> None:
