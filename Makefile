@@ -9,7 +9,7 @@ demo: $(VENV)/.demo-installed
 	$(BIN)/python examples/demo.py
 
 test: install
-	$(BIN)/pytest -n auto --maxprocesses 8 $(TESTS)
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(TESTS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -9,6 +10,8 @@ import pytest
 # Before NumPy is imported: the simulator's small products are slower on several threads.
 for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
     os.environ.setdefault(variable, "1")
+# Tracing and simulating make millions of small objects, and by default the collector walks them all again and again.
+gc.set_threshold(200_000, 20, 20)
 
 
 def pytest_configure(config):

@@ -1,4 +1,5 @@
 import runpy
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ def own_calibrations(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def study():
-    return lambda name: runpy.run_path(str(STUDY / name))
+    return cache(lambda name: runpy.run_path(str(STUDY / name)))
 
 
 @pytest.fixture(scope="session")
