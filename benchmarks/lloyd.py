@@ -90,8 +90,8 @@ def main() -> None:
     if options.save:
         for name, (make, k) in real_data.SETS.items():
             x = make()
-            rows = start(x, k).cpu().numpy()
-            np.savez(options.save / name, x=x.cpu().numpy(), init=rows, centroids=rows)
+            first = start(x, k).cpu().numpy()
+            np.savez(options.save / name, x=x.cpu().numpy(), init=first, centroids=first)
         return
     for part, sets in (("real", real_data.SETS), ("other", OTHER_SETS)):
         if part in options.parts:
