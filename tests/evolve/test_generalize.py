@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -87,6 +88,20 @@ def test_no_table_is_written_for_a_route_that_fails_on_larger_shapes(generalize)
     done = generalize("--domain", "N=2000:3000", limit=1000)
     assert done.status == 1 and done.json["faults"] and not Path("double.dispatch.json").exists()
     assert done.json["table"]["fallback"] and [bool(row["routes_us"]) for row in done.json["times"]] == [True] * 4
+
+
+def test_kept_guards_get_a_new_fingerprint_only_if_the_changed_schedule_is_right(generalize):
+    options, path = ("--domain", "N=2000:3000"), Path("double.dispatch.json")
+    assert generalize(*options, "--keep-guards").status == 2
+    generalize(*options)
+    before = Table.load(path)
+    assert generalize(*options, "--keep-guards", limit=1000).status == 1 and Table.load(path) == before
+    assert generalize(*options, "--keep-guards", limit=100_000).status == 0
+    after = Table.load(path)
+    assert after.rules == before.rules and after.evidence["fingerprint"] != before.evidence["fingerprint"]
+    assert after.evidence["tuned"] == before.evidence["tuned"] and after.evidence["rechecked"]["unseen"]["shapes"] == 2
+    replace(after, evidence={**after.evidence, "measured": True}).save(path)
+    assert "only a GPU" in generalize(*options, "--keep-guards", "--device", "sim").out
 
 
 @pytest.mark.parametrize(

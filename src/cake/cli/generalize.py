@@ -14,7 +14,7 @@ from cake.cli.options import AllowIncomplete, Dtypes, Inputs, Json, parse_worklo
 from cake.cli.output import Result, table
 
 if TYPE_CHECKING:
-    from cake.dispatch.table import Family
+    from cake.dispatch.table import Family, Table
     from cake.dispatch.workload import Workload
 
 _BOUNDS = re.compile(r"(?P<quantity>\w+(?:\*\w+)*)=(?P<low>\d+):(?P<high>\d+)(?::(?P<step>[1-9]\d*))?")
@@ -49,13 +49,16 @@ def run(
     dtypes: Dtypes = None,
     allow_incomplete: AllowIncomplete = False,
     as_json: Json = False,
+    keep_guards: Annotated[
+        bool, typer.Option("--keep-guards", help="Only check and score the table that is there, on today's schedules.")
+    ] = False,
 ) -> Result:
     """Tune schedules over a domain of shapes, and write a dispatch table."""
     from cake.dispatch import loading
     from cake.dispatch.inputs import describe as describe_inputs
     from cake.dispatch.table import describe
     from cake.evolve.contracts import find_contract
-    from cake.evolve.generalize.tuning import generalize
+    from cake.evolve.generalize.tuning import generalize, recheck
     from cake.measure.shapes import read_shapes
     from cake.runtime.device import chosen_device
 
@@ -75,19 +78,11 @@ def run(
         declared = declared and _including(declared, listed[-1])
     family = _family(task, declared, contract.file, seeds or [], domain or [], listed, routes)
     drawn, unseen = (200 if gpu else 12) if drawn is None else drawn, unseen or (50 if gpu else 4)
-    outcome = generalize(
-        family,
-        task,
-        listed,
-        gpu=gpu,
-        drawn=drawn,
-        unseen=unseen,
-        seed=seed,
-        repeats=repeats,
-        verify=verify,
-        allow_incomplete=allow_incomplete,
-        tell=tell,
-    )
+    common: dict[str, Any] = {"gpu": gpu, "unseen": unseen, "seed": seed, "repeats": repeats, "verify": verify}
+    if keep_guards:
+        outcome = recheck(family, task, _present_table(family, output), listed, **common, tell=tell)
+    else:
+        outcome = generalize(family, task, listed, **common, drawn=drawn, allow_incomplete=allow_incomplete, tell=tell)
     document = {"table": outcome.table.to_json(), "file": None, "faults": outcome.faults, **outcome.report}
     verdicts = {each["route"]: each for each in outcome.report["verdicts"]}
     rules = [
@@ -109,6 +104,18 @@ def run(
         f"{_checked(outcome.report['checked_shapes'])} Wrote {output}.",
     ]
     return Result({**document, "file": output}, "\n".join(lines))
+
+
+def _present_table(family: Family, output: Path) -> Table:
+    from cake.dispatch.table import Table
+
+    path = output if output.exists() else family.table_path
+    if path is None or not path.exists():
+        raise ValueError(f"--keep-guards needs a table, and {output} does not exist")
+    found = Table.load(path)
+    if found.family != family.name or {route.schedule for route in found.routes} - set(family.schedules):
+        raise ValueError(f"{path} is not a table of these schedules")
+    return found
 
 
 def _including(family: Family, shape: dict[str, int]) -> Family:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import cycle, product
 from statistics import geometric_mean
 from typing import Any
 
@@ -77,7 +78,12 @@ def generalize(
             raise ValueError(f"the fallback must run every shape, but not {shape}: {trials.refusals[family.fallback]}")
     reports = _verified(trials, routes, tuning) if verify else {}
     held_back = [route for route in reports if reports[route].verdict == "incomplete" and not allow_incomplete]
-    dropped = _unsound(trials, routes, tuning, reports)
+    dropped = {
+        route: f"{route}: {trials.refusals.get(route, 'it admits none of the shapes')}"
+        for route in routes
+        if not any(trials.runs(route, shape) for shape in tuning)
+    }
+    dropped |= _unsound(trials, [route for route in routes if route not in dropped], reports)
     for route in held_back if family.fallback not in held_back else ():
         why = "; ".join(open_questions(reports[route]))
         dropped.setdefault(route, f"{route}: its proof is incomplete, which needs --allow-incomplete: {why}")
@@ -93,22 +99,8 @@ def generalize(
     table = fit(family, list(zip(tuning, ranked, strict=True)))
     tell(f"checking {len(table.rules)} guards over {len(table.routes)} routes")
     edges = boundary_shapes(family, table, tuning)
-    trials.compile((family.route(trials.whole(shape), table), shape) for shape in edges)
-    faults, checked = table.problems(), 0
-    for group, distributions in (([*listed, *held_out], list(workload.inputs)), ([*near, *far, *edges], None)):
-        for at, shape in enumerate(filter(trials.can_check, group)):
-            in_turn = [list(workload.inputs)[at % len(workload.inputs)]]
-            faults += trials.faults(
-                [family.route(trials.whole(shape), table)], shape, distributions or in_turn
-            ).values()
-            checked += 1
-
+    faults, checked = _check(trials, table, [*listed, *held_out], [*near, *far, *edges])
     report: dict[str, Any] = {"measured": gpu, "card": trials.card, "seed": seed, "checked_shapes": checked}
-    verdicts = [
-        {"route": str(route), "verdict": found and found.verdict, "open": open_questions(found) if found else []}
-        for route in table.routes
-        for found in [reports.get(route)]
-    ]
     if faults:
         report["times"] = [
             {"shape": dict(shape), "routes_us": _by_name(found)} for shape, found in zip(tuning, times, strict=True)
@@ -119,8 +111,67 @@ def generalize(
         report["unseen"] = _score(trials, table, held_out, trials.times(held_out, routes))
         evidence = {key: _summary(value) if key in ("tuned", "unseen") else value for key, value in report.items()}
         table = replace(table, evidence={**evidence, "fingerprint": family.fingerprint(table)})
-    report |= {"boundary_shapes": len(edges), "dropped": list(dropped.values()), "verdicts": verdicts}
+    report |= {"boundary_shapes": len(edges), "dropped": list(dropped.values()), "verdicts": _verdicts(table, reports)}
     return Outcome(table, faults, report)
+
+
+def recheck(
+    family: Family,
+    workload: Workload,
+    table: Table,
+    listed: Sequence[Shape] = (),
+    *,
+    gpu: bool,
+    unseen: int,
+    seed: int = 0,
+    repeats: int = 3,
+    verify: bool = True,
+    tell: Callable[[str], None] = lambda line: None,
+) -> Outcome:
+    """Keep a table's guards. Check them on the schedules as they are now, and score them against every route."""
+    if table.evidence.get("measured") and not gpu:
+        raise ValueError("this table was measured, so only a GPU can check it again")
+    trials, routes = Trials(family, workload, gpu, repeats), list(dict.fromkeys([*table.routes, *family.routes]))
+    held_out = draw_shapes(family, unseen, f"unseen {seed}", around=listed, unlike=listed)
+    edges, small = boundary_shapes(family, table, [*listed, *held_out]), trials.small_shapes
+    tell(f"checking {len(table.rules)} guards over {len(table.routes)} routes")
+    trials.compile([*product(routes, held_out), *product(table.routes, small)])
+    reports = _verified(trials, table.routes, [*small, *held_out]) if verify else {}
+    faults, checked = _check(trials, table, held_out, edges)
+    faults += _unsound(trials, table.routes, reports).values()
+    report: dict[str, Any] = {"measured": gpu, "card": trials.card, "seed": seed, "checked_shapes": checked}
+    if not faults:
+        tell("scoring")
+        score = _score(trials, table, held_out, trials.times(held_out, routes))
+        rechecked = {**report, "unseen": _summary(score)}
+        table = replace(
+            table, evidence={**table.evidence, "rechecked": rechecked, "fingerprint": family.fingerprint(table)}
+        )
+        report |= {"tuned": None, "unseen": score}
+    report |= {"boundary_shapes": len(edges), "dropped": [], "verdicts": _verdicts(table, reports)}
+    return Outcome(table, faults, report)
+
+
+def _check(trials: Trials, table: Table, fully: Sequence[Shape], once: Sequence[Shape]) -> tuple[list[str], int]:
+    """The table's faults, and how many shapes were run: some on every distribution, and the others on one each."""
+
+    def route(shape: Shape) -> Route:
+        return trials.family.route(trials.whole(shape), table)
+
+    trials.compile((route(shape), shape) for shape in (*fully, *once))
+    names = list(trials.workload.inputs)
+    cases = [(shape, names) for shape in fully if trials.can_check(shape)]
+    cases += [(shape, [name]) for shape, name in zip(filter(trials.can_check, once), cycle(names))]
+    wrong = [fault for shape, own in cases for fault in trials.faults([route(shape)], shape, own).values()]
+    return [*table.problems(), *wrong], len(cases)
+
+
+def _verdicts(table: Table, reports: Mapping[Route, Report]) -> list[dict[str, Any]]:
+    return [
+        {"route": str(route), "verdict": found and found.verdict, "open": open_questions(found) if found else []}
+        for route in table.routes
+        for found in [reports.get(route)]
+    ]
 
 
 def _without(dropped: Mapping[Route, str], routes: Sequence[Route], fallback: Route) -> list[Route]:
@@ -140,14 +191,9 @@ def _verified(trials: Trials, routes: Sequence[Route], tuning: Sequence[Shape]) 
     return dict(zip(programs, map_forked(check, list(programs.values())), strict=True))
 
 
-def _unsound(
-    trials: Trials, routes: Sequence[Route], tuning: Sequence[Shape], reports: Mapping[Route, Report]
-) -> dict[Route, str]:
-    """Routes that run nothing, that the verifier refuses, or that are wrong on the workload's small shapes."""
+def _unsound(trials: Trials, routes: Sequence[Route], reports: Mapping[Route, Report]) -> dict[Route, str]:
+    """Routes that the verifier refuses, or that are wrong on the workload's small shapes."""
     dropped = {route: f"{route}: {found.errors[0].message}" for route, found in reports.items() if found.errors}
-    for route in routes:
-        if not any(trials.runs(route, shape) for shape in tuning):
-            dropped[route] = f"{route}: {trials.refusals.get(route, 'it admits none of the shapes')}"
     for shape in trials.small_shapes:
         running = [route for route in routes if route not in dropped and trials.runs(route, shape)]
         dropped |= trials.faults(running, shape, trials.workload.inputs)
