@@ -26,17 +26,18 @@ def arguments_of(original, function, inputs):
     ]
 
 
+def as_declared(workload, arguments, tensors):
+    """By name, as the derived contract sees them."""
+    pairs = zip(arguments, tensors, strict=True)
+    return {x.name: stored(x, each.detach()).reshape(workload.extents(x.name, workload.shape)) for x, each in pairs}
+
+
 def error_of(workload, tensors, call):
     """Of a call that gives the outputs, at the derived contract's own shape, as a share of its tolerance."""
     original = workload.reference
-
-    def as_declared(arguments, tensors):
-        pairs = zip(arguments, tensors, strict=True)
-        return {x.name: stored(x, each.detach()).reshape(workload.extents(x.name, workload.shape)) for x, each in pairs}
-
-    named = {name: x.clone() for name, x in as_declared(original.read, tensors).items()}
+    named = {name: x.clone() for name, x in as_declared(workload, original.read, tensors).items()}
     outputs = [y for y in tensors_in(call()) if not any(y is x for x in tensors)]
-    found = as_declared([*original.read, *original.of_kind("output")], [*tensors, *outputs])
+    found = as_declared(workload, [*original.read, *original.of_kind("output")], [*tensors, *outputs])
     return workload.error_of(named, workload.expected(named, workload.shape), found) / workload.tolerance
 
 

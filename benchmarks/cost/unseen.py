@@ -1,17 +1,14 @@
 """The cost model on kernels that it has not seen: predictions are frozen first, and then the kernels are timed.
 
-    python benchmarks/cost/unseen.py DIR [NAME...]    # freeze, time and score; each step is skipped once it is done
+    python benchmarks/cost/unseen.py DIR [OP...]    # on a GPU: freeze and time each op's routes, then score
+    python benchmarks/cost/unseen.py DIR --score    # only score what DIR holds, which `../schedules.py` may have made
 
-A NAME is one of `benchmarks/operators.py`'s functions, whose candidates are its generated schedules and their
-one-parameter steps, or an op of the library, whose candidates are its routes. The default is all that no fit has
-seen. Without a GPU it only freezes: take DIR to a GPU and run it again.
+The default is every op of the library that no fit has seen.
 """
 
 import argparse
 import datetime
 import json
-import sys
-import tempfile
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -21,37 +18,19 @@ from cake.cli.output import table
 from cake.cost import estimate, measurements
 from cake.cost.fit import score
 from cake.cost.measurements import Measurement
-from cake.dispatch import catalog, loading
-from cake.dispatch.op import routes_of
+from cake.dispatch import catalog
 from cake.evolve.contract_data import contract_data
 from cake.evolve.evaluate.tracing_child import trace_call
 from cake.evolve.learn.harness import shipped
 from cake.measure.samples import sample_arguments
 from cake.runtime.compiler import compile_program
-from cake.runtime.device import why_no_gpu
-from cake.runtime.forking import map_forked
 from cake.runtime.ptxas import is_slow
 from cake.verify import check
 
 ROOT = Path(__file__).resolve().parents[2]
-sys.path.append(str(ROOT / "benchmarks"))
-TARGET, STEPS = "sm_90a", 3
+TARGET = "sm_90a"
 FITTED = ("matmul", "kmeans-assign", "kmeans-lloyd", "knn", "kda-prefill", "kda-decode")
 MOST_ERROR, LEAST_SPEARMAN = 0.08, 0.85
-
-
-def generated(name):
-    from operators import case
-
-    from cake.frontends.optimize import Derivation
-
-    with tempfile.TemporaryDirectory() as folder:
-        for at, seed in enumerate(Derivation(*case(name, "meta")).seeds):
-            (path := Path(folder, f"{name}_{at}.py")).write_text(seed.source)
-            schedule = loading.load(str(path))
-            for route in routes_of(schedule, STEPS):
-                trace = partial(schedule.trace, target=TARGET, parameters=route.parameters)
-                yield f"{at} {seed.title} {dict(route.parameters)}", trace, None
 
 
 def routes(name):
@@ -68,6 +47,7 @@ def routes(name):
 
 
 def freeze(name, candidates, folder):
+    """Writes the predictions, and gives the measurements that are to be taken."""
     planned, predicted = [], {}
     for variant, trace, workload in candidates:
         try:
@@ -80,11 +60,9 @@ def freeze(name, candidates, folder):
         planned.append(Measurement("library" if workload else "generated", name, variant, program, data=data))
         times = {"model": found.time_us, "harness": shipped().corrected(found, program).time_us}
         predicted[variant] = {**times, "guessed": bool(found.guesses)}
-    if planned:
-        measurements.save(planned, folder / f"{name}.planned.json.xz", ROOT)
     document = {"version": 1, "frozen": datetime.datetime.now(datetime.UTC).isoformat(), "predicted_us": predicted}
     (folder / f"{name}.predicted.json").write_text(json.dumps(document, indent=2) + "\n")
-    print(f"{name}: froze {len(planned)} predictions", flush=True)
+    return planned
 
 
 def is_admitted(program):
@@ -97,29 +75,25 @@ def is_admitted(program):
         return False
 
 
-def time(names, folder):
-    waiting = [name for name in names if not (folder / f"{name}.json.xz").exists()]
-    paths = [path for name in waiting if (path := folder / f"{name}.planned.json.xz").exists()]
-    planned = [each for path in paths for each in measurements.load(path)]
-    admitted = map_forked(lambda at: is_admitted(planned[at].program), list(range(len(planned))))
-    for name in waiting:
-        if own := [each for each, passed in zip(planned, admitted, strict=True) if passed and each.workload == name]:
-            arguments = {}
+def time(name, planned, folder):
+    arguments = {}
 
-            def shared(each, arguments=arguments):
-                key = each.program.arguments, each.program.example
-                return arguments.get(key) or arguments.setdefault(key, sample_arguments(each.program, data=each.data))
+    def shared(each):
+        key = each.program.arguments, each.program.example
+        return arguments.get(key) or arguments.setdefault(key, sample_arguments(each.program, data=each.data))
 
-            measurements.save(measurements.measure_all(own, shared, repeats=9), folder / f"{name}.json.xz", ROOT)
-            print(f"{name}: timed {len(own)}", flush=True)
+    if admitted := [each for each in planned if is_admitted(each.program)]:
+        measurements.save(measurements.measure_all(admitted, shared), folder / f"{name}.json.xz", ROOT)
+    print(f"{name}: timed {len(admitted)} of {len(planned)}", flush=True)
 
 
-def report(names, folder):
+def report(folder):
     """Whether the bar is met, by the estimate that users get."""
-    rows = [each for name in names if (path := folder / f"{name}.json.xz").exists() for each in measurements.load(path)]
+    rows = [each for path in sorted(folder.glob("*.json.xz")) for each in measurements.load(path)]
+    names = dict.fromkeys(each.workload for each in rows)
     frozen = {name: json.loads((folder / f"{name}.predicted.json").read_text())["predicted_us"] for name in names}
     lines = []
-    for name in [*dict.fromkeys(each.workload for each in rows), "together"] if rows else []:
+    for name in [*names, "together"] if rows else []:
         own = [each for each in rows if name in (each.workload, "together")]
         lines.append([name, len(own), sum(frozen[each.workload][each.variant]["guessed"] for each in own)])
         for kind in ("model", "harness"):
@@ -133,21 +107,15 @@ def report(names, folder):
 
 
 def main():
-    from operators import FUNCTIONS
-
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, metavar="DIR")
-    parser.add_argument("names", nargs="*", metavar="NAME")
+    parser.add_argument("names", nargs="*", metavar="OP")
+    parser.add_argument("--score", action="store_true", help="time nothing")
     options = parser.parse_args()
-    names = options.names or [*FUNCTIONS, *(name for name in catalog.ops() if name not in FITTED)]
     options.folder.mkdir(parents=True, exist_ok=True)
-    for name in names:
-        if not (options.folder / f"{name}.predicted.json").exists():
-            freeze(name, (generated if name in FUNCTIONS else routes)(name), options.folder)
-    if why := why_no_gpu():
-        sys.exit(f"The predictions are frozen. Timing needs a GPU, but {why}")
-    time(names, options.folder)
-    report(names, options.folder)
+    for name in () if options.score else options.names or [name for name in catalog.ops() if name not in FITTED]:
+        time(name, freeze(name, routes(name), options.folder), options.folder)
+    report(options.folder)
 
 
 if __name__ == "__main__":

@@ -158,17 +158,19 @@ def test_predictions_are_frozen_and_then_timed_and_scored(study, fake, tmp_path,
     monkeypatch.setattr(timing, "_benches", {})
     monkeypatch.setattr(timing, "torch_has_gpu", lambda: False)
     unseen = study("unseen.py")
-    unseen["freeze"]("linear", list(unseen["routes"]("linear"))[:3], tmp_path)
+    planned = unseen["freeze"]("linear", list(unseen["routes"]("linear"))[:3], tmp_path)
     frozen = (tmp_path / "linear.predicted.json").read_text()
-    unseen["time"](["linear"], tmp_path)
-    assert not unseen["report"](["linear"], tmp_path), "the stand-in's times are all alike"
+    unseen["time"]("linear", planned, tmp_path)
+    assert not unseen["report"](tmp_path), "the stand-in's times are all alike"
     assert re.search(r"together +3 ", capsys.readouterr().out)
     assert (tmp_path / "linear.predicted.json").read_text() == frozen
 
 
 @pytest.mark.exhaustive
-def test_a_generated_operators_predictions_freeze_without_a_gpu(study, tmp_path):
-    unseen = study("unseen.py")
-    unseen["freeze"]("swiglu_to_fp8", unseen["generated"]("swiglu_to_fp8"), tmp_path)
+def test_a_generated_operators_predictions_freeze_without_a_gpu(study, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    script = study("../schedules.py")
+    script["Derivation"](*script["case"]("swiglu_to_fp8", "meta")).write(tmp_path)
+    script["freeze"]("swiglu_to_fp8", script["candidates"](tmp_path, 5), tmp_path)
     frozen = json.loads((tmp_path / "swiglu_to_fp8.predicted.json").read_text())["predicted_us"]
-    assert len(frozen) > 2 and min(each["model"] for each in frozen.values()) == pytest.approx(103.8, rel=0.1)
+    assert len(frozen) == 5 and min(each["model"] for each in frozen.values()) == pytest.approx(103.8, rel=0.1)

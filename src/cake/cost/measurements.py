@@ -7,15 +7,18 @@ import json
 import lzma
 import shutil
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from ctypes import c_int
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cake.ir.program import Program
 from cake.ir.serialize import from_json, to_json
+
+if TYPE_CHECKING:
+    from cake.measure.timing import Timing
 
 FORMAT, VERSION = "cake-measurements", 1
 BATCH = 32
@@ -60,6 +63,7 @@ def load(path: Path) -> list[Measurement]:
         raise ValueError(f"{path} is not a file of {FORMAT}, version {VERSION}: {problem}") from None
 
 
+@cache
 def driver_version() -> str:
     from cake.runtime import driver
 
@@ -71,23 +75,32 @@ def driver_version() -> str:
     return text
 
 
+def with_times(planned: Iterable[Measurement], timings: Iterable[Timing]) -> list[Measurement]:
+    """Stamped with today's date, and with this machine's card and driver."""
+    from cake.runtime.device import current_device
+
+    stamp: dict[str, Any] = {"driver": driver_version(), "date": datetime.date.today().isoformat()}
+    stamp["sm_count"] = current_device().sm_count
+    return [
+        replace(each, time_us=round(timing.gpu_us, 2), card=timing.card, method=timing.method, **stamp)
+        for each, timing in zip(planned, timings, strict=True)
+    ]
+
+
 def measure_all(
     planned: Sequence[Measurement], arguments: Callable[[Measurement], Sequence[Any]] | None = None, repeats: int = 5
 ) -> list[Measurement]:
     """The same measurements with their times, on random arguments unless `arguments` makes others."""
     from cake.measure.samples import sample_arguments
     from cake.measure.timing import measure
-    from cake.runtime.device import current_device
     from cake.runtime.executable import Executable
 
     programs = {id(each.program): each.program for each in planned}
     executables = {key: Executable(program) for key, program in programs.items()}
     make = arguments or (lambda each: sample_arguments(each.program, each.shape))
-    stamp: dict[str, Any] = {"driver": driver_version(), "date": datetime.date.today().isoformat()}
-    stamp["sm_count"], done = current_device().sm_count, []
+    done = []
     for first in range(0, len(planned), BATCH):
         batch = planned[first : first + BATCH]
         calls = {n: partial(executables[id(each.program)], *make(each)) for n, each in enumerate(batch)}
-        for each, timing in zip(batch, measure(calls, repeats=repeats, warmup=1).values(), strict=True):
-            done.append(replace(each, time_us=round(timing.gpu_us, 2), card=timing.card, method=timing.method, **stamp))
+        done += with_times(batch, measure(calls, repeats=repeats, warmup=1).values())
     return done
