@@ -35,10 +35,25 @@ class Unsaved:
         return self.strides
 
 
+def _untraced(function: Function) -> Function:
+    """As `torch.compiler.assume_constant_result`: Dynamo runs the function instead of tracing it."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+@_untraced
+def _has_torch() -> bool:
+    """Dynamo must not see `sys.modules`: it would copy and guard all of it, and fail if that imports anything."""
+    return "torch" in sys.modules
+
+
 def compiling() -> bool:
     """Whether torch is tracing the caller."""
-    torch = sys.modules.get("torch")
-    return torch is not None and torch.compiler.is_compiling()
+    if not _has_torch():
+        return False
+    import torch
+
+    return torch.compiler.is_compiling()
 
 
 def operator(
@@ -117,8 +132,7 @@ def autocasting(*names: str) -> Callable[[Function], Function]:
 
         @functools.wraps(function)
         def call(*arguments: Any, **named: Any) -> Any:
-            torch = sys.modules.get("torch")
-            if torch is None or not (torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")):
+            if not _is_autocasting():
                 return function(*arguments, **named)
             return function(
                 *[_autocast(item) if at in places else item for at, item in enumerate(arguments)],
@@ -128,6 +142,14 @@ def autocasting(*names: str) -> Callable[[Function], Function]:
         return cast(Function, call)
 
     return decorate
+
+
+def _is_autocasting() -> bool:
+    if not _has_torch():
+        return False
+    import torch
+
+    return torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
 
 
 def _autocast(item: Any) -> Any:
@@ -153,16 +175,15 @@ def needs_gradient(arguments: Sequence[Any]) -> bool:
     """Whether autograd will record a call with these arguments."""
     for item in arguments:
         if getattr(item, "requires_grad", False):
-            return sys.modules["torch"].is_grad_enabled()
+            import torch
+
+            return torch.is_grad_enabled()
     return False
 
 
+@_untraced
 def _register(name: str) -> bool:
     return torch_operator(name) is not None
-
-
-# What `torch.compiler.assume_constant_result` sets: Dynamo then runs the function instead of tracing it.
-vars(_register)["_dynamo_marked_constant"] = True
 
 
 class _Operator:
