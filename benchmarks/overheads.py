@@ -12,11 +12,14 @@ import time
 from functools import partial
 from unittest import mock
 
+import cake
 from cake import kernels
 from cake.dispatch import catalog
 from cake.measure.timing import host_time, torch_has_gpu
 from cake.runtime.compiler import compile_program
 from cake.runtime.device import current_device
+
+SIZES, LAYERS = range(100, 4088, 83), 32
 
 
 def seconds(work, repeats):
@@ -47,22 +50,57 @@ def library_calls():
     }
 
 
-def new_shapes():
-    """Each function's first three calls at a shape: it is planned, then recorded, and then the replay is written."""
+def serving_calls(device="cuda"):
+    """From a number of tokens, or of cached keys, to a call with an 8B model's other sizes."""
     import torch
 
-    x, weight = torch.randn(2, 4096, 4096, device="cuda", dtype=torch.bfloat16)
-    q = x.view(1, 32, 4096, 128)
-    cases = {
-        "linear": (kernels.linear, lambda size: (x[:size], weight)),
-        "attention": (kernels.attention, lambda size: (q[:, :, :size],) * 3),
-        "attention, one query": (kernels.attention, lambda size: (q[:, :, :1], q[:, :8, :size], q[:, :8, :size])),
+    def zeros(*shape, dtype=torch.bfloat16):
+        return torch.zeros(shape, device=device, dtype=dtype)
+
+    def whole(*numbers):
+        return torch.tensor(numbers, device=device, dtype=torch.int32)
+
+    x, weight, experts, cache = zeros(4096, 4096), zeros(4096, 4096), zeros(4, 1024, 4096), zeros(256, 16, 8, 128)
+    x8, weight8 = (zeros(4096, 4096, dtype=torch.float8_e4m3fn) for _ in range(2))
+    packed, scales = x.view(4096, 32, 128), zeros(4096, 32, dtype=torch.float32)
+    q, table = packed[None].swapaxes(1, 2), zeros(8, 4096, dtype=torch.int32)
+    return {
+        "linear": lambda n: partial(kernels.linear, x[:n], weight),
+        "matmul": lambda n: partial(kernels.matmul, x[: n + 8], weight),
+        "attention, prefill": lambda n: partial(
+            kernels.attention, q[:, :, :n], q[:, :8, :n], q[:, 8:16, :n], causal=True
+        ),
+        "attention, one query": lambda n: partial(kernels.attention, q[:, :, :1], q[:, :8, :n], q[:, 8:16, :n]),
+        "paged_attention": lambda n: partial(
+            kernels.paged_attention, packed[:8, None], cache, cache, table[:, :n], whole(*[n] * 8)
+        ),
+        "varlen_attention": lambda n: partial(
+            kernels.varlen_attention, packed[:n], packed[:n, :8], packed[:n, 8:16], *[whole(0, 50, n)] * 2, causal=True
+        ),
+        "fp8_linear": lambda n: partial(kernels.fp8_linear, x8[:n], scales[:n], weight8, scales[:32]),
+        "grouped_linear": lambda n: partial(kernels.grouped_linear, x[:n], experts, whole(*[n // 4] * 4)),
+        "chunk_kda": lambda n: partial(kernels.chunk_kda, *(packed[None, :n] for _ in "qkvg"), scales[None, :n]),
+        "torch.matmul, for scale": lambda n: partial(torch.matmul, x[:n], weight),
     }
-    for name, (function, arguments) in cases.items():
-        calls = [partial(function, *arguments(size)) for size in range(100, 4096, 19)]
-        samples = [[seconds(call, 1) for _ in range(3)] + [torch.cuda.synchronize()] for call in calls]
-        times = ", ".join(f"{1e6 * statistics.median(row[at] for row in samples):.0f}" for at in range(3))
-        print(f"host time of {name} at a new shape, first three calls: {times} us")
+
+
+def step_times(call_at, synchronize):
+    """For each of a step's calls, one a layer, its median microseconds over sizes that were never seen before."""
+    cake.compile_ahead(lambda size: call_at(size)(), [*SIZES] * (call_at(SIZES[0]).func.__module__ != "torch"))
+    samples = []
+    for size in SIZES:
+        call = call_at(size)
+        synchronize()
+        samples.append([1e6 * seconds(call, 1) for _ in range(LAYERS)])
+    return [statistics.median(column) for column in zip(*samples, strict=True)]
+
+
+def report_steps(calls, synchronize):
+    print(f"host time at a new shape, in us: calls 1, 2 and 3; the slowest, the mean and the last of {LAYERS}")
+    for name, call_at in calls.items():
+        times = step_times(call_at, synchronize)
+        figures = (*times[:3], max(times), statistics.mean(times), times[-1])
+        print(f"  {name:24}" + "".join(f"{each:6.0f}" for each in figures), flush=True)
 
 
 def main():
@@ -72,7 +110,7 @@ def main():
         for name, call in library_calls().items():
             call()
             print(f"host time of {name}: {host_time(call):.1f} us ({current_device().name})")
-        new_shapes()
+        report_steps(serving_calls(), current_device().synchronize)
     else:
         print("host time of a call: not measured, for want of torch with a GPU")
     for name in ("kmeans-assign", "matmul"):
