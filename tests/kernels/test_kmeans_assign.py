@@ -10,6 +10,7 @@ from cake.kernels.kmeans.op import ASSIGN
 from cake.simulate.run import simulate
 
 BF16, EXHAUSTIVE = ml_dtypes.bfloat16, pytest.mark.exhaustive
+COSINE = {"split": True, "aligned": False, "metric": "cosine"}
 TYPES = [BF16, np.float16, np.float32, np.float64]
 
 
@@ -134,25 +135,33 @@ def test_bad_arguments_are_refused(x, centroids, metric, problem):
         kmeans_assign(x, centroids, metric=metric)
 
 
+def near_copies(sites, d, *counts):
+    """Rows whose scores round to one value for each site."""
+    random = np.random.default_rng(0)
+    centres = 1000 * random.standard_normal((sites, d))
+    centres[:, :4] = 0
+    for rows in counts:
+        yield (centres[np.arange(rows) % sites] + random.standard_normal((rows, d)) * (np.arange(d) < 4)).astype(BF16)
+
+
 @pytest.mark.parametrize(
-    ("schedule", "d", "parameters"),
+    ("schedule", "d", "parameters", "sites", "unused"),
     [
-        (assign_fused, 40, {}),
-        pytest.param(assign_fused, 19, {"split": True, "aligned": False, "metric": "cosine"}, marks=EXHAUSTIVE),
-        pytest.param(blackwell.assign, 40, {}, marks=EXHAUSTIVE),
+        (assign_fused, 40, {}, 50, "search_again"),
+        (assign_fused, 40, {"split": True, "width": 64}, 13, "search_again"),
+        (assign, 40, {}, 13, "search_again"),
+        (assign_fused, 40, {"split": True}, 8, "nearest_by_warp"),
+        pytest.param(assign_fused, 19, COSINE, 50, "search_again", marks=EXHAUSTIVE),
+        pytest.param(assign_fused, 40, {}, 1, "nothing", marks=EXHAUSTIVE),
+        pytest.param(blackwell.assign, 40, {}, 50, "nearest_by_warp", marks=EXHAUSTIVE),
     ],
     ids=lambda given: getattr(given, "name", str(given)),
 )
-def test_few_rivals_are_settled_without_subtracting_every_centroid(schedule, d, parameters, monkeypatch):
-    """Each point has three near copies among the centroids, whose scores round to one value."""
-    monkeypatch.setattr(doubts, "nearest_by_warp", lambda *_: -7)
-    random = np.random.default_rng(0)
-    sites = 1000 * random.standard_normal((50, d))
-    sites[:, :4] = 0
-    x, centroids = (
-        (sites[np.arange(rows) % 50] + random.standard_normal((rows, d)) * (np.arange(d) < 4)).astype(BF16)[None]
-        for rows in (37, 150)
-    )
+def test_rivals_are_settled_by_the_cheapest_search_that_fits(schedule, d, parameters, sites, unused, monkeypatch):
+    """Eight sites put all of a point's rivals in one lane, whose shortlist they overflow."""
+    wrong = {"search_again": lambda *given: (-7, given[4]), "nearest_by_warp": lambda *_: -7}
+    monkeypatch.setattr(doubts, unused, wrong.get(unused), raising=False)
+    x, centroids = (rows[None] for rows in near_copies(sites, d, 37, 150))
     labels = np.empty((1, 37), np.int32)
     simulate(schedule.trace({"D": d}, parameters=parameters), [x, centroids, labels], sm_count=8)
     np.testing.assert_array_equal(labels, true_distances(x, centroids, parameters.get("metric", "l2")).argmin(-1))

@@ -121,9 +121,7 @@ def test_what_does_not_fit_is_labelled_in_pieces(shape, monkeypatch):
     np.testing.assert_array_equal(labels, nearest(x, centroids))
 
 
-@pytest.mark.parametrize(
-    ("offset", "route"), [(0, 0), (100, -1), pytest.param(100, 0, marks=pytest.mark.exhaustive)], ids=str
-)
+@pytest.mark.parametrize(("offset", "route"), [(0, 0), (100, -1)], ids=str)
 def test_a_large_16_bit_assign_hands_only_its_doubtful_points_to_the_screen(offset, route, monkeypatch):
     monkeypatch.setattr(plan, "LEAST_GUARDED", 1)
     monkeypatch.setattr(plan, "_route_in_place", lambda *_: ASSIGN.on("sm_90a").routes[route])
@@ -140,6 +138,19 @@ def test_a_large_16_bit_assign_hands_only_its_doubtful_points_to_the_screen(offs
     np.testing.assert_array_equal(labels, nearest(x, centroids))
 
 
+@pytest.mark.exhaustive
+def test_the_fused_assign_hands_over_only_the_points_with_too_many_rivals_to_list(monkeypatch):
+    monkeypatch.setattr(plan, "LEAST_GUARDED", 1)
+    x, centroids = ((normal(rows, 16) / 3 + 100).astype(ml_dtypes.bfloat16)[None] for rows in (100, 100))
+    x[0, :20] = centroids[0, 50:] = -100
+    labels = np.empty((1, 100), np.int32)
+    launches = plan.plan_assign(x, centroids, labels, "l2").each_time
+    for launch in launches:
+        launch()
+    assert launches[0].args[4][0, 0] == 20
+    np.testing.assert_array_equal(labels, nearest(x, centroids))
+
+
 @pytest.mark.parametrize("d", [pytest.param(128, marks=pytest.mark.exhaustive), 784])
 def test_it_is_proved_and_neither_spills_nor_serializes(d):
     program = assign_screened.trace({"D": d})
@@ -151,7 +162,7 @@ def test_crowded_groups_are_decided_without_subtraction(kind, monkeypatch):
     monkeypatch.setattr(recheck, "nearest_by_subtraction", lambda *_: -7)
     x, centroids = (rows[None] for rows in drawn(kind))
     labels = np.empty((1, N), np.int32)
-    simulate(assign_screened.trace({"D": D}), [x, centroids, labels])
+    simulate(assign_screened.trace({"D": D}), [x, centroids, labels], sm_count=1)
     assert (labels == nearest(x, centroids)).mean() > 0.9
 
 

@@ -59,8 +59,10 @@ def assign_in_pieces(assign: Callable[[Array, Array], Array], x: Array, centroid
             np.stack([arrays.to_numpy(assign_in_pieces(assign, *pair)) for pair in zip(x, centroids, strict=True)]), x
         )
     rows = rows_of(x)
-    found = rows.map(partial(_labels_of, assign, rows.shared(centroids)))
-    return like_host(np.concatenate([np.empty(0, np.int32), *found]), x)
+    labels = np.empty(rows.shape[0], np.int32)
+    for start, found in zip(rows.starts, rows.map(partial(_labels_of, assign, rows.shared(centroids))), strict=True):
+        labels[start : start + len(found)] = found
+    return like_host(labels, x)
 
 
 def _labels_of(assign: Callable[[Array, Array], Array], centroids: Array, piece: Array, _: None) -> np.ndarray:

@@ -6,13 +6,23 @@ import cake
 from cake import Index, Out, Strided, Tensor, bf16, f16, f32, i32, tune
 from cake.helpers.argmax import KeepingArgmax
 from cake.helpers.ping_pong import PingPong
-from cake.kernels.kmeans.doubts import Handover, store_bounds, store_labels, unless_given_up_before
+from cake.kernels.kmeans.doubts import (
+    Handover,
+    store_bounds,
+    store_labels,
+    uncertainty,
+    unless_given_up_before,
+    with_rivals_subtracted,
+)
+from cake.kernels.kmeans.rivals import Rivals
 from cake.kernels.kmeans.subsets import Among, searched
 from cake.targets import targets_with
 
 B, N, K, D, PADDED = cake.dims("B N K D P")
 Half = cake.OneOf(bf16, f16)
 EXAMPLE = {"B": 32, "N": 65536, "K": 1024, "D": 128}
+LONGEST_LISTING = 224
+"""Longer points leave no registers for shortlists of rivals."""
 
 
 @cake.schedule(target=targets_with(), name="kmeans-bias", static=[D], example={"B": 32, "K": 1024, "D": 128, "P": 1024})
@@ -52,6 +62,7 @@ def assign_biased(
     take_turns: bool = True,
     strips: int = 1,
     group: int = 8,
+    listing: bool | None = None,
     doubtful: Handover | None = None,
     among: Among | None = None,
     squares: Tensor | None = None,
@@ -62,8 +73,9 @@ def assign_biased(
     resident = d <= 256  # Such points stay in registers; longer ones stream past with the centroids, 64 columns a slot.
     strips, depth = strips if d <= 128 else 1 if resident else 2, cake.cdiv(d, 64) * 64 if resident else 64
     points, used = 64 * strips * teams, min(depth, cake.cdiv(d, 16) * 16)
-    stages = min(stages, 512 // depth if resident else 3)
+    stages = min(stages, (1 << 16) // (depth * width) if resident else 3)
     group = min(group, width // 4) if d <= 128 else 4 if resident else 2  # Longer points leave fewer registers.
+    listing = d <= LONGEST_LISTING and (not doubtful if listing is None else listing)
     rank = cake.cluster(blocks)
     loader = cake.role("loader", warps=4, registers=24)
     search = cake.role("search", warps=4, copies=teams, registers=min(240, 480 // teams))
@@ -108,9 +120,14 @@ def assign_biased(
                 held = x_ring.wait()
                 operands = [x_tile[held].rows(row, 64).cols(0, used).ldmatrix() for row in rows]
                 x_ring.release(held)
+                if listing:
+                    own_squares = [
+                        (each.to(f32) * each.to(f32)).sum(axis=1).relabel(layout.per_row) for each in operands
+                    ]
+                    rivals = [Rivals(layout) for _ in rows]
                 for base in groups:
                     slot = c_ring.wait()
-                    for operand, found in zip(operands, nearest, strict=True):
+                    for nth, (operand, found) in enumerate(zip(operands, nearest, strict=True)):
                         # Starting the sums at the bias saves an addition for each score.
                         scores = c_bias[slot].load(layout.per_col).broadcast_to(layout)
                         with turns.mine(me):
@@ -119,7 +136,9 @@ def assign_biased(
                         if found is nearest[-1]:
                             c_ring.release(slot)
                         found.update(scores, base)
-                        cake.pin(*found.state)
+                        cake.pin(*found.state[: 3 if listing else 4])
+                        if listing:
+                            rivals[nth].update(scores, base, found.best, *uncertainty(own_squares[nth], d, "l2"))
             else:
                 for base in groups:
                     offsets = bias.load(layout.per_col, at=(batch, base))
@@ -133,8 +152,13 @@ def assign_biased(
                         c_ring.release(slot)
                     for scores, found in zip(sums, nearest, strict=True):
                         found.update(scores, base)
-            for row, found in zip(rows, nearest, strict=True):
-                store_labels(labels, x, centroids, batch, first + row, found, doubtful, k)
+            for nth, (row, found) in enumerate(zip(rows, nearest, strict=True)):
+                if listing:
+                    seen = found.result(), own_squares[nth], rivals[nth]
+                    outcome = with_rivals_subtracted(x, centroids, batch, first + row, *seen, "l2")
+                    outcome.store(labels, x, centroids, batch, "l2", doubtful, k)
+                else:
+                    store_labels(labels, x, centroids, batch, first + row, found, doubtful, k)
                 if among and squares:
                     store_bounds(among, squares, d, batch, first + row, found)
 
@@ -152,6 +176,7 @@ def assign(
     take_turns: bool = tune(True, False),
     strips: int = tune(1, 2),
     group: int = tune(8, 16, 4),
+    listing: bool | None = None,
     doubtful: Handover | None = None,
     among: Among | None = None,
     squares: Tensor | None = None,
@@ -160,5 +185,5 @@ def assign(
     bias = cake.scratch(f32, (x.shape[0], cake.cdiv(centroids.shape[1], width) * width))
     centroid_bias(centroids, bias, count=among and among.centroids)
     tiling = dict(teams=teams, strips=strips, width=width, stages=stages, blocks=blocks)
-    extras = dict(doubtful=doubtful, among=among, squares=squares)
+    extras = dict(listing=listing, doubtful=doubtful, among=among, squares=squares)
     assign_biased(x, centroids, bias, labels, take_turns=take_turns, group=group, **tiling, **extras)

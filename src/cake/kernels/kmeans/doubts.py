@@ -9,14 +9,14 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import cake
-from cake import Index, Layout, Registers, Scalar, Tensor, Tile, f32, i32
+from cake import Index, Registers, Scalar, Tensor, Tile, f32, i32
 from cake.helpers.argmax import KeepingArgmax
-from cake.kernels.kmeans.exact import STRIPES, Values, distances, nearest_by_warp, stripe_bit
+from cake.kernels.kmeans.exact import Values, distances, nearest_by_warp
+from cake.kernels.kmeans.rivals import Rivals, nearest_listed
 from cake.kernels.kmeans.second_search import search_again
 from cake.kernels.kmeans.subsets import Among, Listed
 
 TOLERANCE = 1e-4
-SEVERAL = 1 << STRIPES
 MOST_SETTLED = 64
 """A launch that counts its doubtful points searches only so many itself. Past that, it gives up for the screen."""
 
@@ -66,59 +66,21 @@ def uncertainty(square: Values, d: Index, metric: str) -> tuple[Values, Values]:
     return error * square, (0.5 - error * (1 / TOLERANCE)) * square if metric == "l2" else square + math.inf
 
 
-def joined(best: Values, suspects: Values, score: Values, its_suspects: Values, margin: Values) -> Values:
-    """Where the winner of two contests may lie: a `stripe_bit` for each contender, and `SEVERAL` if it has a rival."""
-    clear = cake.where(score > best, its_suspects, suspects)
-    return cake.where(abs(score - best) <= margin, suspects | its_suspects | SEVERAL, clear)
-
-
-class Contest:
-    """A running argmax that also remembers where there are scores too close to the best to be told from it."""
-
-    def __init__(self, layout: Layout) -> None:
-        self._argmax = cake.RunningArgmax(layout)
-        self._suspects = cake.zeros(i32, self._argmax.best.layout)
-
-    def update(self, scores: Tile, first_col: Index, margin: Tile, matters_from: Tile) -> None:
-        top, narrow = scores.fold("max", 1, chains=2), scores.layout.resized(1, 8)
-        here = cake.full(i32, top.layout, stripe_bit(first_col))
-        first_row, second_row = (top > matters_from).regs
-        with cake.when(cake.ballot(first_row | second_row) != 0, rare=True):
-            floor, close = (top - margin).relabel(narrow.with_extent(1, "partial")), cake.zeros(f32, narrow)
-            for col in range(0, scores.shape[1], 8):
-                close.set(cake.where(scores[:, col : col + 8] >= floor.broadcast_to(narrow), close + 1, close))
-            here |= cake.where(close.fold("add", 1).relabel(top.layout) > 1, SEVERAL, 0)
-        self._suspects.set(joined(self._argmax.best, self._suspects, top, here, margin))
-        self._argmax.update(scores, first_col, chains=2)
-
-    def result(self, margin: Tile) -> tuple[Tile, Tile, Tile]:
-        """Each row's best score, its column, and its suspects."""
-        best, suspects = self._argmax.best, self._suspects
-        for bit in (1, 2):
-            other = cake.shuffle(best, xor=bit)
-            suspects = joined(best, suspects, other, cake.shuffle(suspects, xor=bit), margin)
-            best = cake.maximum(best, other)
-        return *self._argmax.result(), suspects
-
-
 def settle(
     x: Tensor,
     centroids: Tensor,
     batch: Index,
     row: Scalar,
     guess: Scalar,
-    suspects: Scalar,
+    is_doubtful: Scalar,
     metric: str,
-    floor: Scalar | None = None,
+    floor: Scalar,
     doubtful: Handover | None = None,
     k: Index | None = None,
 ) -> Scalar:
-    """Each lane's label, from its row, its guess, its suspects, and a score below which a centroid is no rival.
-
-    For the lanes with several suspects, the whole warp searches their stripes again.
-    """
+    """Each lane's label. The whole warp searches again for the doubtful lanes, whose rivals score `floor` or more."""
     k = centroids.shape[1] if k is None else k
-    label, is_pending = cake.var(guess), (suspects & SEVERAL != 0) & (row < x.shape[1])
+    label, is_pending = cake.var(guess), is_doubtful & (row < x.shape[1])
     pending = cake.var(cake.ballot(is_pending))
     with cake.when(pending != 0, rare=True):
         if doubtful is not None:
@@ -129,20 +91,42 @@ def settle(
             count = cake.minimum(own * own * own, MOST_SETTLED + 1)
             earlier = cake.shuffle(doubtful.counts.atomic("add", count, at=0, mask=first_lane, fetch=True), lane=0)
             pending.set(cake.where(earlier + count > MOST_SETTLED, 0, pending))
-        if floor is not None:
-            is_sparse = cake.var(True)
-            for _ in cake.repeat_while(lambda: (pending != 0) & is_sparse):
-                found, served = search_again(x, centroids, k, batch, pending, (row, label, suspects, floor), metric)
-                label.set(found)
-                pending.set(pending & ~served)
-                is_sparse.set(served != 0)
+        is_sparse = cake.var(True)
+        for _ in cake.repeat_while(lambda: (pending != 0) & is_sparse):
+            found, served = search_again(x, centroids, k, batch, pending, (row, label, floor), metric)
+            label.set(found)
+            pending.set(pending & ~served)
+            is_sparse.set(served != 0)
         for _ in cake.repeat_while(lambda: pending != 0):
             owner = 31 - cake.leading_zeros(pending)
-            its_row, stripes = (cake.shuffle(value, lane=owner) for value in (row, suspects))
-            exact = nearest_by_warp(x, centroids, k, batch, its_row, metric, stripes)
+            exact = nearest_by_warp(x, centroids, k, batch, cake.shuffle(row, lane=owner), metric)
             label.set(cake.where(cake.lane() == owner, exact, label))
             pending.set(pending & cake.ballot(cake.lane() < owner))
     return label
+
+
+class Outcome(NamedTuple):
+    """Of the search for one point, in each lane. `square` is the point's squared norm."""
+
+    row: Scalar
+    best: Scalar
+    square: Scalar
+    label: Scalar
+    is_crowded: Scalar
+
+    def store(
+        self,
+        labels: Tensor,
+        x: Tensor,
+        centroids: Tensor,
+        batch: Index,
+        metric: str,
+        doubtful: Handover | None,
+        k: Index | None = None,
+    ) -> None:
+        row, best, square, label, is_crowded = self
+        floor = best - 2 * uncertainty(square, x.shape[2], metric)[0]
+        labels[batch, row] = settle(x, centroids, batch, row, label, is_crowded, metric, floor, doubtful, k)
 
 
 def store_labels(
@@ -170,9 +154,26 @@ def store_labels(
             doubtful = doubtful._replace(listed=None)
         with _still_settling(doubtful):
             square = -distances(x, x, batch, [row], row, 1, "dot")[0].regs[0].to(f32)
-            suspects = cake.where(best > share * square, -rivalled, 0)
-            label.set(settle(x, centroids, batch, row, col, suspects, "l2", best - 2 * error * square, doubtful, k))
+            is_doubtful = (rivalled != 0) & (best > share * square)
+            label.set(settle(x, centroids, batch, row, col, is_doubtful, "l2", best - 2 * error * square, doubtful, k))
     labels[batch, row] = label
+
+
+def with_rivals_subtracted(
+    x: Tensor,
+    centroids: Tensor,
+    batch: Index,
+    first: Index,
+    found: tuple[Tile, Tile],
+    squares: Tile,
+    rivals: Rivals,
+    metric: str,
+) -> Outcome:
+    """For the rows from `first`, with the best scores and columns that were `found`. A quad's lanes take one each."""
+    turn, rows = cake.lane() % 4, first + cake.row_index(squares.layout)
+    best, col, square, row = (_nth(each.regs, turn) for each in (*found, squares, rows))
+    row = cake.where(turn < len(rows.regs), row, x.shape[1])
+    return Outcome(row, best, square, *nearest_listed(x, centroids, batch, row, col, rivals.shortlists, metric))
 
 
 def store_bounds(among: Among, squares: Tensor, d: Index, batch: Index, first: Index, found: KeepingArgmax) -> None:

@@ -14,7 +14,7 @@ Point, Centre = (cake.OneOf(*Element.options, u8, i8) for _ in range(2))
 """Rows of bytes have float32 centroids, so the two types are chosen separately."""
 Values = TypeVar("Values", Scalar, Tile)
 EXAMPLE = {"B": 2, "N": 65536, "K": 256, "D": 64}
-SPAN, STRIPES = 8, 16
+SPAN = 8
 
 
 def real_type(dtype: DType) -> DType:
@@ -87,19 +87,12 @@ def least_in_warp(value: Scalar, index: Scalar) -> tuple[Scalar, Scalar]:
     return least, cake.warp_reduce("min", cake.where(value == least, index, 2**31 - 1))
 
 
-def stripe_bit(centroid: Index) -> Index:
-    """Runs of 128 centroids are dealt out in turn to the stripes, so that a mask can say roughly where to search."""
-    return 1 << centroid // 128 % STRIPES
-
-
-def nearest_by_warp(
-    x: Tensor, centroids: Tensor, k: Index, batch: Index, row: Index, metric: str, stripes: Index = -1
-) -> Scalar:
-    """One point's nearest centroid in these stripes, found by a warp whose lanes take four centroids each."""
+def nearest_by_warp(x: Tensor, centroids: Tensor, k: Index, batch: Index, row: Index, metric: str) -> Scalar:
+    """One point's nearest centroid, found by a warp whose lanes take four centroids each."""
     best, label = cake.var(math.inf, f64), cake.var(0)
     for base in cake.range(0, k, 128):
         first = base + 4 * cake.lane()
-        with cake.when((stripes & stripe_bit(base) != 0) & (first < k)):
+        with cake.when(first < k):
             for nth, distance in enumerate(distances(x, centroids, batch, [row], first, 4, metric)[0].to(f64).regs):
                 nearer = (distance < best) & (first + nth < k)
                 label.set(cake.where(nearer, first + nth, label))

@@ -3,9 +3,10 @@
 import math
 
 import cake
-from cake import Index, Out, Pipeline, Scalar, Slot, Strided, Tensor, Tile, View, bf16, f16, f32, i32, tune
-from cake.kernels.kmeans.doubts import Contest, Handover, joined, settle, uncertainty
+from cake import Index, Out, Pipeline, Registers, Scalar, Slot, Strided, Tensor, Tile, View, bf16, f16, f32, i32, tune
+from cake.kernels.kmeans.doubts import Handover, Outcome, uncertainty, with_rivals_subtracted
 from cake.kernels.kmeans.exact import require_whole_vectors
+from cake.kernels.kmeans.rivals import Rivals, Shortlist, nearest_listed
 from cake.kernels.kmeans.second_search import norm_term
 
 B, N, K, D, PARTS = cake.dims("B N K D S")
@@ -82,7 +83,7 @@ def search_centroids(
     """Each of `teams` warpgroups scores 64 points against `width` centroids at a time, 64 columns a step.
 
     Another warpgroup finds the centroids' norms from the same stages. Given `partial`, a CTA sees only a part of the
-    centroids, and leaves there each point's best score, its column, its suspects and the point's squared norm.
+    centroids, and leaves there each point's best score, its label, whether it is crowded, and its squared norm.
     """
     (batches, n, d), k = x.shape, centroids.shape[1]
     cake.require((d > 0) & (k > 0), "D and K must be at least 1")
@@ -134,7 +135,7 @@ def search_centroids(
 
     with search as me:
         layout = cake.fragment(64, width)
-        contest, square = Contest(layout), cake.zeros(f32, layout.per_row)
+        found, rivals, square = cake.RunningArgmax(layout), Rivals(layout), cake.zeros(f32, layout.per_row)
         scores = cake.zeros(f32, layout)
         for base in groups:
             for col in columns:
@@ -153,28 +154,15 @@ def search_centroids(
             term = c_term[held].load(layout.per_col)
             terms.release(held)
             scores.set(scores * term if metric == "cosine" else scores + term)
-            contest.update(scores, base, *uncertainty(square, d, metric))
+            found.update(scores, base, chains=2)
+            rivals.update(scores, base, scores.fold("max", 1, chains=2), *uncertainty(square, d, metric))
 
-        # Four lanes hold the same two rows: the first two take one each.
-        margin, matters_from = uncertainty(square, d, metric)
-        turn = cake.lane() % 4
-        best, label, suspects, square, margin, matters_from, row = (
-            cake.where(turn == 0, *pair.regs)
-            for pair in (
-                *contest.result(margin),
-                square,
-                margin,
-                matters_from,
-                first + 64 * me + cake.row_index(layout),
-            )
-        )
-        row = cake.where(turn < 2, row, n)
+        outcome = with_rivals_subtracted(x, centroids, batch, first + 64 * me, found.result(), square, rivals, metric)
         if labels is not None:
-            doubts = cake.where(best > matters_from, suspects, 0)
-            labels[batch, row] = settle(x, centroids, batch, row, label, doubts, metric, best - 2 * margin, doubtful)
+            outcome.store(labels, x, centroids, batch, metric, doubtful)
         if partial is not None:
-            result = cake.from_regs(f32, cake.private(4), [best, label.bitcast(f32), suspects.bitcast(f32), square])
-            partial.store(result, at=(batch, part, row, 0))
+            fields = [outcome.best, outcome.label.bitcast(f32), outcome.is_crowded.to(f32), outcome.square]
+            partial.store(cake.from_regs(f32, cake.private(4), fields), at=(batch, part, outcome.row, 0))
 
 
 @cake.schedule(
@@ -199,25 +187,37 @@ def merge_parts(
     block = cake.grid(batches * cake.cdiv(n, 32))
     with team:
         batch, row = block // cake.cdiv(n, 32), block % cake.cdiv(n, 32) * 32 + cake.thread() // 4
-        best, label, suspects = cake.var(-math.inf), cake.var(0), cake.var(0)
+        best, second, label, crowded_best = cake.var(-math.inf), cake.var(-math.inf), cake.var(0), cake.var(-math.inf)
         cake.grid_wait()
-        margin, matters_from = uncertainty(partial[batch, 0, row, 3], d, metric)
+        square = partial[batch, 0, row, 3]
 
-        def merge(score: Scalar, col: Scalar, its_suspects: Scalar) -> None:
-            suspects.set(joined(best, suspects, score, its_suspects, margin))
+        def result_of(part: Index) -> Registers:
+            return partial.load(cake.private(4), at=(batch, part + cake.lane() % 4, row, 0), other=-math.inf).regs
+
+        def merge(score: Scalar, col: Scalar) -> None:
             label.set(cake.where((score > best) | ((score == best) & (col < label)), col, label))
+            second.set(cake.maximum(second, cake.minimum(score, best)))
             best.set(cake.maximum(score, best))
 
         for first in cake.range(0, partial.shape[1], 32):
-            parts = [first + 4 * nth + cake.lane() % 4 for nth in range(8)]
-            for result in [partial.load(cake.private(4), at=(batch, at, row, 0), other=math.nan) for at in parts]:
-                merge(result.regs[0], result.regs[1].bitcast(i32), result.regs[2].bitcast(i32))
+            for score, col, is_crowded, _ in [result_of(first + 4 * nth) for nth in range(8)]:
+                merge(score, cake.maximum(col.bitcast(i32), 0))
+                crowded_best.set(cake.maximum(crowded_best, cake.where(is_crowded > 0, score, -math.inf)))
         for bit in (1, 2):
-            merge(*(cake.shuffle(value, xor=bit) for value in (best, label, suspects)))
-        own_row, doubts = cake.where(cake.lane() % 4 == 0, row, n), cake.where(best > matters_from, suspects, 0)
-        labels[batch, own_row] = settle(
-            x, centroids, batch, own_row, label, doubts, metric, best - 2 * margin, doubtful
-        )
+            for each in (second, crowded_best):
+                each.set(cake.maximum(each, cake.shuffle(each, xor=bit)))
+            merge(*(cake.shuffle(value, xor=bit) for value in (best, label)))
+
+        margin, matters_from = uncertainty(square, d, metric)
+        floor, shortlist = cake.where(best > matters_from, best - margin, math.nan), Shortlist()
+        with cake.when(cake.ballot(second >= floor) != 0, rare=True):
+            for first in cake.range(0, partial.shape[1], 4):
+                score, col, *_ = result_of(first)
+                shortlist.push(col.bitcast(i32), score >= floor)
+        own_row = cake.where(cake.lane() % 4 == 0, row, n)
+        nearest, overflows = nearest_listed(x, centroids, batch, own_row, label, [shortlist], metric)
+        outcome = Outcome(own_row, best, square, nearest, overflows | (crowded_best >= floor))
+        outcome.store(labels, x, centroids, batch, metric, doubtful)
 
 
 @cake.program(target="sm_90a", name="kmeans-assign-fused", example=EXAMPLE)

@@ -65,8 +65,12 @@ def lloyd_in_pieces(
             advance()
             if ((centroids.astype(float) - before.astype(float)) ** 2).sum() <= limit:
                 break
-    labels, inertias = zip(*_of_pieces(rows, ("labels", "inertia"), centroids, metric, weights), strict=True)
-    return np.concatenate(labels), centroids, np.concatenate(inertias).sum(), n_iter
+    labels, inertia = np.empty(rows.shape[0], np.int32), np.zeros(1)
+    last_pass = _of_pieces(rows, ("labels", "inertia"), centroids, metric, weights)
+    for start, (found, part) in zip(rows.starts, last_pass, strict=True):
+        labels[start : start + len(found)] = found
+        inertia += part
+    return labels, centroids, inertia[0], n_iter
 
 
 def _moved(rows: Rows, weights: np.ndarray | None, centroids: np.ndarray, metric: str) -> np.ndarray:

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 from cake import cdiv
 from cake.dispatch.table import Route
 from cake.ir.dtypes import f16, f32, f64, i32
-from cake.kernels.kmeans.assign import assign
+from cake.kernels.kmeans.assign import LONGEST_LISTING, assign
 from cake.kernels.kmeans.candidates import TILE
 from cake.kernels.kmeans.exact import assign_exact, assign_narrow, own_distances
 from cake.kernels.kmeans.fused import assign_fused
 from cake.kernels.kmeans.guarded import assign_guarded
-from cake.kernels.kmeans.op import ASSIGN
+from cake.kernels.kmeans.op import ASSIGN, fused
 from cake.kernels.kmeans.parking import ACTIVE, PARKED, choose_sides, join_sides, list_undecided
 from cake.kernels.kmeans.recheck import recheck_doubts
 from cake.kernels.kmeans.rounding import GROUP
@@ -114,6 +114,8 @@ def _in_place(route: Route, search: _Search) -> list[Launch]:
     x, centroids, labels, options, *_ = search
     (batches, n, d), k = x.shape, centroids.shape[1]
     if batches * n * k * d < LEAST_GUARDED or options["metric"] == "dot":
+        if route.schedule == assign.name and d > LONGEST_LISTING:  # It would be slow on hard data.
+            route = fused(3, 128, 0, split=False)
         return [partial(ASSIGN.on(arrays.target(x)).schedule(route), x, centroids, labels)]
     listed = arrays.empty(x, (batches, n + 1), i32) if len(_pieces(x, k)) == 1 else None
     search = search._replace(doubtful=arrays.empty(x, (2,), i32), listed=listed)

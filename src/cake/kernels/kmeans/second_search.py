@@ -7,7 +7,7 @@ from operator import or_
 import cake
 from cake import Index, Scalar, Tensor, Tile, f32, f64, i32, u32
 from cake.helpers.portable import as_operand, in_pieces
-from cake.kernels.kmeans.exact import Nearest, distances, stripe_bit
+from cake.kernels.kmeans.exact import Nearest, distances
 
 POINTS, WIDTH, DEPTH = 16, 64, 32
 MOST_CANDIDATES = 24
@@ -46,18 +46,18 @@ def search_again(
     k: Index,
     batch: Index,
     pending: Scalar,
-    point: tuple[Scalar, Scalar, Scalar, Scalar],
+    point: tuple[Scalar, Scalar, Scalar],
     metric: str,
 ) -> tuple[Scalar, Scalar]:
     """Each lane's label, and the lanes that were served: the first two `pending` ones of each quad, or none.
 
-    A lane's `point` is its row, its label so far, its stripes, and the least score that its nearest centroid can have.
+    A lane's `point` is its row, its label so far, and the least score that its nearest centroid can have.
     """
-    (row, guess, stripes, floor), lane = point, cake.lane()
+    (row, guess, floor), lane = point, cake.lane()
     quad = pending >> (lane & 28).bitcast(u32) & 15
     owners = [lane & 28 | cake.popcount(~bits & (bits - 1)).to(i32) & 3 for bits in (quad, quad & (quad - 1))]
     is_served = (lane == owners[0]) & (quad != 0) | (lane == owners[1]) & (cake.popcount(quad) > 1)
-    served, stripes = cake.ballot(is_served), cake.warp_reduce("or", cake.where(is_served, stripes, 0))
+    served = cake.ballot(is_served)
     rows = [cake.var(cake.shuffle(row, lane=owner)) for owner in owners]
     of_quad = [
         cake.where(cake.popcount(quad) > nth, cake.shuffle(floor, lane=owner), math.nan)
@@ -70,7 +70,7 @@ def search_again(
     nearest, is_crowded = [Nearest(f32 if metric == "l2" else f64) for _ in rows], cake.var(False)
     hits = cake.var(0, u32)
     for first in cake.range(0, k, WIDTH):
-        with cake.when((cake.shuffle(stripes, lane=0) & stripe_bit(first) != 0) & ~is_crowded):
+        with cake.when(~is_crowded):
             hits.set(_hits(_scores(x, centroids, batch, rows, first, metric), floors))
             count = cake.warp_reduce("add", cake.popcount(hits).to(i32))
             is_crowded.set(cake.ballot(count > MOST_CANDIDATES * cake.popcount(served).to(i32)) != 0)
