@@ -91,7 +91,7 @@ class Index:
                 times, left = divmod(factor_of(stride), factor_of(by))
                 high.append((None, times))
                 low.append((None, Dynamic(names_of(by), left) if names_of(by) else left))
-            elif digit and fits and (digit.extent is None or quotient(digit.extent, fits)):
+            elif digit and fits and _can_split(digit, fits):
                 above = digit.extent and quotient(digit.extent, fits)
                 high.append((Digit(digit.source, digit.divisor * fits, above), 1))
                 low.append((Digit(digit.source, digit.divisor, fits), stride))
@@ -175,6 +175,10 @@ class Index:
         moving = [(digit, stride) for digit, stride in self.digits(variable) if (digit.divisor, stride) == (1, 1)]
         others = [factor_of(stride) for digit, stride in self.terms if (digit, stride) not in moving]
         return math.gcd(self.run(variable, 1), *others)
+
+
+def _can_split(digit: Digit, at: Size) -> bool:
+    return bool(quotient(digit.extent, at)) if digit.extent else not Index(((digit, 1),)).within(0, at)
 
 
 def _variables(digit: Digit | None) -> Iterable[Variable]:

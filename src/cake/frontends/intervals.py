@@ -33,7 +33,7 @@ def narrowed(value: Node) -> Node:
         return value
     if value.dtype is boolean and (answers := _interval(value)) and answers[0] == answers[1]:
         return g.constant(answers[0], (), boolean)
-    operands = [_as_i32(x) if x.dtype is i64 else x for x in inputs]
+    operands = [as_i32(x) if x.dtype is i64 else x for x in inputs]
     if op == "cast":
         return g.cast(operands[0], value.dtype)
     if value.dtype is boolean:
@@ -46,8 +46,9 @@ def _fits(value: Node) -> bool:
     return ends is not None and ends[0] >= _LEAST and ends[1] <= _MOST
 
 
-def _as_i32(value: Node) -> Node:
-    return g.cast(value.inputs[0] if value.op == "cast" else value, i32)
+def as_i32(value: Node) -> Node:
+    """Without passing through i64."""
+    return g.cast(value.inputs[0] if value.op == "cast" and value.dtype is i64 else value, i32)
 
 
 def _interval(value: Node) -> Interval | None:

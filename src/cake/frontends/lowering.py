@@ -19,7 +19,7 @@ from cake.frontends import graph as g
 from cake.frontends.formulas import computed_as
 from cake.frontends.graph import Node
 from cake.frontends.indexing import Index, Variable, flatten, through_view, unflatten
-from cake.frontends.intervals import narrowed
+from cake.frontends.intervals import as_i32, narrowed
 from cake.frontends.sizes import Size, factor_of, numel
 from cake.ir.dtypes import boolean, f32, i32
 
@@ -153,7 +153,7 @@ def _as_index(value: Node, extent: Size) -> Index:
         return inner.detail
     if inner.op == "constant" and inner.dtype.is_integer:
         return Index() + inner.detail
-    return Variable("index", extent, g.cast(value, i32)).index
+    return Variable("index", extent, as_i32(value)).index
 
 
 def nodes_of(op: str, roots: Iterable[Node]) -> list[Node]:

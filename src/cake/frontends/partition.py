@@ -22,7 +22,7 @@ from cake.helpers.rows import LOOP_FIELDS
 from cake.ir.dtypes import f32
 from cake.targets import Target
 
-NARROWEST_ROW, WIDEST_ROW = 32, 1 << 20
+NARROWEST_ROW, NARROWEST_DYNAMIC_ROW, WIDEST_ROW = 32, 1024, 1 << 20
 """For a kernel without reductions, whose rows are only a way to count."""
 INTERLEAVED = 8
 """Pieces that alternate within this many elements are computed together, and stored as one vector."""
@@ -244,7 +244,9 @@ class Partition:
             rows = piece.shape[0]
         if rows is None:
             place = element.index if piece is target else through_view(piece, element.index)
-            rows = _whole(element.extent, _row_length(element, [place, *(offset for _, offset in loads)]))
+            counters = [node.detail for node in nodes_of("index", [self._lowering()(piece, element.index)])]
+            offsets = [place, *(offset for _, offset in loads), *counters]
+            rows = _whole(element.extent, _row_length(self.graph, element, offsets))
         row, along = Variable("row", rows), column(_whole(element.extent, rows))
         return self._group(target, piece, row, row.index * along.extent + along.index, self._lowering())
 
@@ -339,7 +341,7 @@ def _by_row_and_column(element: Variable, offset: Index, row: Variable, along: V
     return position
 
 
-def _row_length(element: Variable, offsets: Sequence[Index]) -> Size:
+def _row_length(graph: Graph, element: Variable, offsets: Sequence[Index]) -> Size:
     """The shortest useful length at which a broadcast or a slice starts again, so that columns need no division."""
     digits = itertools.chain.from_iterable(_plain_digits(offset) for offset in offsets)
     breaks = {
@@ -357,6 +359,9 @@ def _row_length(element: Variable, offsets: Sequence[Index]) -> Size:
     ]
     if useful:
         return min(useful)
+    dynamic = [size for size in breaks if names_of(size) and quotient(element.extent, size)]
+    if long := [size for size in dynamic if graph.size(size) >= NARROWEST_DYNAMIC_ROW]:
+        return min(long, key=lambda size: (graph.size(size), str(size)))
     if total < (64 if total % 8 else 8) * NARROWEST_ROW:
         return element.extent
     divisors = (size for size in range(min(total, WIDEST_ROW), NARROWEST_ROW, -1) if total % size == 0)

@@ -122,13 +122,13 @@ class _Writer:
         self.last_pass = True
 
     def _irregular(self, along: Variable) -> list[Access]:
-        """The loads whose runs are neither one aligned vector nor one element."""
+        """The loads that may share vectors: their runs are neither one vector of their own nor one repeated element."""
         how, found = self.widths[along], []
         for load in (Access(*node.detail) for node in nodes_of("load", self.group.values)):
             if along in load.offset.variables and how.aligned and not varying_data(self.group, load.offset, along):
                 kind = pattern(load.offset, self.operands[load.tensor].shape, along, how)
                 is_shifted = kind == "contiguous" and load.offset.aligned_run(along) % how.run
-                found += [load] * bool(how.run > 1 and (kind == "scattered" or is_shifted))
+                found += [load] * bool(how.run == 1 or kind == "scattered" or is_shifted)
         return found
 
     def _name_of(self, tensor: Node) -> str:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from cake.helpers.accumulators import Accumulator
-from cake.helpers.spans import Int, Mask, Run, Span, UnalignedSpan, both
+from cake.helpers.spans import Int, Mask, Run, Span, UnalignedSpan, both, leftovers
 from cake.ir.dtypes import f32
 from cake.language import control
 from cake.language.barriers import sync_cluster
@@ -95,16 +95,20 @@ class Rows:
         runs = runs or max(1, cdiv(int(length) // run, self.lanes * int(self.parts)))
         covered = self.parts * runs * self.lanes * run
         exact = isinstance(covered, int) and isinstance(length, int) and covered == length
-        return self._span(length, run, runs, self.part * (runs * self.lanes), aligned, exact)
+        edges = [] if aligned else self._leftovers(length, run)
+        return self._span(length, run, runs, self.part * (runs * self.lanes), aligned, exact, edges)
 
     def sweep(self, length: Int, *, run: int, runs: int, aligned: bool = True) -> Iterator[Span]:
-        """A run-time loop over a row, in which this thread holds `runs` runs at a time."""
+        """A run-time loop over a row, in which this thread holds `runs` runs at a time. Unless the row is `aligned`,
+        the body is traced once more, for the few columns that are left over."""
         step = runs * self.lanes
         exact = isinstance(length, int) and length % (step * run * int(self.parts)) == 0
         for trip in control.range(cdiv(cdiv(length, run), step * int(self.parts))):
             span = self._span(length, run, runs, (trip * self.parts + self.part) * step, aligned, exact)
             span.trip = trip
             yield span
+        if not aligned:
+            yield Span(self._leftovers(length, run), 1, self.inside)
 
     def stretch(self, length: int, share: int, *, run: int, runs: int) -> Iterator[Span]:
         """Like `sweep`, where each part takes `share` consecutive columns."""
@@ -119,14 +123,22 @@ class Rows:
         self._start_cluster()
         copy_wait(0)
 
-    def _span(self, length: Int, run: int, runs: int, first: Int, aligned: bool, exact: bool) -> Span:
+    def _span(
+        self, length: Int, run: int, runs: int, first: Int, aligned: bool, exact: bool, edges: Sequence[Run] = ()
+    ) -> Span:
         numbers = [first + self.lane + at * self.lanes for at in range(runs)]
         if aligned:
             control.require(length % run == 0, f"runs of {run} must divide the row")
             return Span([Run(n * run, exact or n * run < length, run) for n in numbers], run, self.inside)
+        return UnalignedSpan(self._row_in_memory, length, run, numbers, edges, self.inside)
+
+    def _leftovers(self, length: Int, run: int) -> list[Run]:
         control.require(self.lanes >= run - 1, "an unaligned row needs a lane for each leftover column")
-        row = 0 if isinstance(self.count, int) and self.count == 1 else self.row
-        return UnalignedSpan(row, length, run, numbers, self.lane, first == 0, self.inside)
+        return leftovers(self._row_in_memory, length, run, self.lane, self.part == 0)
+
+    @property
+    def _row_in_memory(self) -> Int:
+        return 0 if isinstance(self.count, int) and self.count == 1 else self.row
 
     def combine(self, *accumulators: Accumulator) -> None:
         """Finish reductions, so that every thread of the row has their results."""
@@ -175,21 +187,22 @@ class Staged:
     """A row of a matrix in shared memory, for sweeps with these options. Each thread copies just what it will read."""
 
     def __init__(self, rows: Rows, matrix: Tensor, *, run: int, runs: int, aligned: bool = True) -> None:
-        self.rows, self.matrix, self.runs = rows, matrix, runs
+        self.rows, self.matrix, self.run, self.runs = rows, matrix, run, runs
         length = int(matrix.shape[1])
         trips = cdiv(cdiv(length, run), runs * rows.lanes * int(rows.parts))
         self.buffer = shared(matrix.dtype, (trips * runs, rows.role.threads * run), name="staged")
         for span in rows.sweep(length, run=run, runs=runs, aligned=aligned):
-            for number, each in enumerate(span.runs[:runs]):
+            for number, each in enumerate(span.runs if span.run == run else ()):
                 view, (row, col) = span.place(matrix, [rows.row], None, each)
                 row = row if each.inside is True else where(each.inside, row, -1)
                 slot = self.buffer.rows(span.trip * runs + number, 1).cols(control.thread() * run, run)
                 slot.copy_async(view, (row, col), layout=private(run))
 
     def load(self, span: Span) -> Tile:
+        if span.run != self.run:
+            return span.load(self.matrix, self.rows.row)
         at = [(span.trip * self.runs + number, control.thread() * span.run) for number in range(self.runs)]
-        edges = [self.matrix.load(at=(self.rows.row, each.col), mask=each.inside) for each in span.runs[self.runs :]]
-        return span.joined(self.matrix.dtype, [*(self.buffer.load(private(span.run), at=each) for each in at), *edges])
+        return span.joined(self.matrix.dtype, [self.buffer.load(private(span.run), at=each) for each in at])
 
 
 class Slab:

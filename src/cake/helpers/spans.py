@@ -139,25 +139,32 @@ class Span:
         )
 
 
+def _aligned_part(row: Int, length: Int, run: int) -> tuple[Int, Int]:
+    """The columns of a row before its first run that is aligned in memory, and the number of such runs."""
+    head = -(row % run * (length % run)) % run
+    return head, (length - head) // run
+
+
+def leftovers(row: Int, length: Int, run: int, nth: Scalar, wanted: Mask) -> list[Run]:
+    """If `wanted`, the `nth` of the columns before a row's aligned runs, and of those after them."""
+    head, count = _aligned_part(row, length, run)
+    tail = head + count * run + nth
+    inside = [both(wanted, nth < head), both(wanted, tail < length)]
+    if not isinstance(length, int):  # The row may end before its first aligned run.
+        inside = [inside[0] & (nth < length), inside[1] & (count >= 0)]
+    return [Run(nth, inside[0], 1), Run(tail, inside[1], 1)]
+
+
 class UnalignedSpan(Span):
-    """For rows whose length is no multiple of `run`. The runs are aligned in memory rather than in the row, and the few
-    columns before the first and after the last go to one thread each."""
+    """For rows whose length is no multiple of `run`. The runs are aligned in memory rather than in the row."""
 
     def __init__(
-        self, row: Int, length: Int, run: int, numbers: Sequence[Scalar], edge: Scalar, has_edge: Mask, writes: Mask
+        self, row: Int, length: Int, run: int, numbers: Sequence[Scalar], edges: Sequence[Run], writes: Mask
     ) -> None:
-        """This thread has the aligned runs `numbers` and, if `has_edge`, leftover column `edge` of each end."""
+        """This thread has the aligned runs `numbers`, and the `leftovers` in `edges`."""
         self.row, self.length = row, length
-        head = -(row % run * (length % run)) % run
-        count = (length - head) // run
+        head, count = _aligned_part(row, length, run)
         runs = [Run(head + number * run, number < count, run) for number in numbers]
-        tail = head + count * run + edge
-        edges = [Run(edge, both(has_edge, edge < head), 1), Run(tail, both(has_edge, tail < length), 1)]
-        if not isinstance(length, int):  # The row may end before its first aligned run.
-            edges = [
-                each._replace(inside=each.inside & fits)
-                for each, fits in zip(edges, (edge < length, count >= 0), strict=True)
-            ]
         super().__init__([*runs, *edges], run, writes)
         first = row * (length // run) + (row * (length % run) + head) // run
         self._number = {id(each): first + number for each, number in zip(runs, numbers, strict=True)}

@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 
+from cake.frontends.aten.interpolation import INTERPOLATIONS, enlarging
+
 aten = torch.ops.aten
 _DECOMPOSED = """
     _softmax _log_softmax native_layer_norm _native_batch_norm_legit _adaptive_avg_pool2d var_mean
     _native_batch_norm_legit_no_training _native_batch_norm_legit_functional std std_mean linalg_vector_norm gelu elu
     leaky_relu diagonal_scatter addmv dot mv reflection_pad1d reflection_pad2d replication_pad2d
-    upsample_nearest1d upsample_nearest2d upsample_bilinear2d cudnn_batch_norm
+    cudnn_batch_norm
     mish_backward log_sigmoid_backward native_layer_norm_backward native_group_norm_backward
 """
 """Operations that PyTorch's core set keeps, or that this package has no rule for, and that PyTorch can decompose."""
@@ -30,7 +32,7 @@ _ON_LISTS = """
 def decompositions() -> dict[Any, Callable[..., Any]]:
     table = {
         **core_aten_decompositions(),
-        **get_decompositions([getattr(aten, name) for name in _DECOMPOSED.split()]),
+        **get_decompositions([getattr(aten, name) for name in (*_DECOMPOSED.split(), *INTERPOLATIONS)]),
         aten.rms_norm.default: lambda *given, **named: _rms_norm(*given, **named)[0],
         aten._fused_rms_norm.default: _rms_norm,
         aten.silu_backward.default: _silu_backward,
@@ -39,6 +41,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
             torch.linalg.vector_norm(x, ord, dtype=dtype) for x in xs
         ],
     }
+    table |= {getattr(aten, name).vec: enlarging(getattr(aten, name)) for name in INTERPOLATIONS}
     for name in _ON_LISTS.split():
         family = getattr(aten, f"_foreach_{name}")
         table |= {
