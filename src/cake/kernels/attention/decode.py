@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal, cast
+from typing import cast
 
 import cake
 from cake import Index, Scalar, Tensor, f32, i32
@@ -35,56 +35,43 @@ class Partials:
     """[B, 2]: each sequence's first slot, and the one after its last."""
 
 
+def first_step(problem: Problem, length: Index) -> Index:
+    """Among a sequence's steps, the first that a window lets any query see."""
+    return cake.maximum(length - problem.q.shape[2] + 1 - problem.window, 0) // KEYS if problem.window else 0
+
+
 class Steps:
-    """The steps of all the sequences, end to end. A warp searches their lengths 128 at a time."""
+    """The steps of all the sequences, end to end. Each lane of a warp counts those of some neighbouring sequences."""
 
     def __init__(self, problem: Problem) -> None:
-        self._problem = problem
-
-    def total(self) -> Index:
-        problem = self._problem
+        self._problem, batches = problem, problem.q.shape[0]
         if not problem.lengths:
-            return problem.q.shape[0] * self.steps_of(problem.capacity)
-        total = cake.var(0)
-        for first in cake.range(0, problem.q.shape[0], 128):
-            total += sum(self._steps_from(first))
-        return _over_lanes("add", total)
-
-    def first_step(self, length: Index) -> Index:
-        """Among a sequence's steps, the first that a window lets any query see."""
-        window = self._problem.window
-        return cake.maximum(length - self._problem.q.shape[2] + 1 - window, 0) // KEYS if window else 0
-
-    def steps_of(self, length: Index) -> Index:
-        """An empty sequence has one, which writes its zeros."""
-        return cake.maximum(cake.cdiv(length, KEYS), 1) - self.first_step(length)
+            self.total = batches * self._steps_of(0)
+            return
+        self._each, own = cake.cdiv(batches, 32), cake.var(0)
+        for place in cake.range(self._each):
+            batch = self._each * cake.lane() + place
+            own += cake.where(batch < batches, self._steps_of(batch), 0)
+        self._through = cake.warp_scan("add", own)
+        self._before, self.total = self._through - own, cake.shuffle(self._through, lane=31)
 
     def locate(self, step: Index) -> tuple[Index, Index]:
         """The sequence in which a step lies, and how many of its steps come before."""
-        problem = self._problem
-        if not problem.lengths:
-            return step // self.steps_of(problem.capacity), step % self.steps_of(problem.capacity)
-        passed, start, total = cake.var(0), cake.var(0), cake.var(0)
-        for first in cake.range(0, problem.q.shape[0], 128):
-            steps = self._steps_from(first)
-            through = total + cake.warp_scan("add", sum(steps))
-            end = through - sum(steps)
-            for own in steps:
-                end = end + own
-                passed += (end <= step).to(i32)
-                start.set(cake.where(end <= step, end, start))
-            total.set(cake.shuffle(through, lane=31))
-        return _over_lanes("add", passed), step - _over_lanes("max", start)
+        if not self._problem.lengths:
+            return step // self._steps_of(0), step % self._steps_of(0)
+        lane = cake.popcount(cake.ballot(self._through <= step)).to(i32)
+        batch, done = cake.var(self._each * lane), cake.var(step - cake.shuffle(self._before, lane=lane % 32))
+        for _ in cake.range(self._each - 1):
+            steps = cake.var(self._steps_of(batch))
+            with cake.when(done >= steps):
+                batch += 1
+                done -= steps
+        return batch, done
 
-    def _steps_from(self, first: Index) -> list[Scalar]:
-        """Those of this lane's four sequences, out of 128."""
-        batches, stop = [first + 4 * cake.lane() + each for each in range(4)], self._problem.q.shape[0]
-        return [cake.where(batch < stop, self.steps_of(self._problem.sequence(batch).keys), 0) for batch in batches]
-
-
-def _over_lanes(op: Literal["add", "max"], value: Scalar) -> Scalar:
-    """The shuffle shows the compiler that every lane has the same result."""
-    return cake.shuffle(cake.warp_reduce(op, value), lane=0)
+    def _steps_of(self, batch: Index) -> Index:
+        """An empty sequence has one, which writes its zeros."""
+        length = self._problem.sequence(batch).keys
+        return cake.maximum(cake.cdiv(length, KEYS), 1) - first_step(self._problem, length)
 
 
 class Cursor:
@@ -92,10 +79,10 @@ class Cursor:
 
     def __init__(self, problem: Problem, tile: Index, batch: Index, done: Index) -> None:
         """The share starts after `done` steps of sequence `batch`."""
-        self._problem, self._steps = problem, Steps(problem)
+        self._problem = problem
         self.worker, self.group = cake.var(tile // problem.k.shape[1]), cake.var(tile % problem.k.shape[1])
         self.batch, self._length = cake.var(batch), cake.var(problem.sequence(batch).keys)
-        self.key = cake.var((self._steps.first_step(self._length) + done) * KEYS)
+        self.key = cake.var((first_step(self._problem, self._length) + done) * KEYS)
         self.sequence = replace(problem.sequence(0), batch=self.batch, keys=self._length)
 
     @property
@@ -104,7 +91,7 @@ class Cursor:
 
     @property
     def starts_sequence(self) -> Scalar:
-        return self.key == self._steps.first_step(self._length) * KEYS
+        return self.key == first_step(self._problem, self._length) * KEYS
 
     @property
     def ends_sequence(self) -> Scalar:
@@ -119,7 +106,7 @@ class Cursor:
         with cake.when(self.ends_sequence, rare=True):
             self.batch += 1
             self._length.set(self._problem.sequence(self.batch).keys)
-            self.key.set(self._steps.first_step(self._length) * KEYS)
+            self.key.set(first_step(self._problem, self._length) * KEYS)
         with cake.otherwise():
             self.key += KEYS
 
@@ -180,11 +167,10 @@ def _attend(
 
     with loader:
         me, steps = cake.warp(), Steps(problem)
-        total = steps.total()
-        share = cake.var(cake.maximum(cake.cdiv(total, workers), SHORTEST_SHARE * strips))
+        share = cake.var(cake.maximum(cake.cdiv(steps.total, workers), SHORTEST_SHARE * strips))
         start = steps.locate((tiles * cta + me) // groups * share)
         with cake.leader():
-            shared_count[0] = cake.minimum(share, total - tiles * cta // groups * share)
+            shared_count[0] = cake.minimum(share, steps.total - tiles * cta // groups * share)
         with cake.leader("warp"):
             shared_starts[me, 0], shared_starts[me, 1] = start
         planned.sync()
@@ -259,7 +245,7 @@ def _join(problem: Problem, partials: Partials, pack: int, parts: int, cols: int
             found = partials.tops.load(layout.per_row, at=(part, *place), axes=(0, None), mask=real, other=-math.inf)
             sums = partials.sums.load(layout.per_row, at=(part, *place), axes=(0, None), mask=real)
             most = cake.maximum(top, found.max(0).regs[0])
-            shrink, weights = cake.exp(top - most), cake.exp(found - most)
+            shrink, weights = (cake.exp2((each - most) * math.log2(math.e)) for each in (top, found))
             acc.set(acc * shrink + (weights * values).sum(0))
             total.set(total * shrink + (weights * sums).sum(0).regs[0])
             top.set(most)

@@ -25,6 +25,8 @@ class Rows:
     first_head: Index
     first: Index
     pack: int
+    count: int = 16
+    """With 8, the lower rows are known to be empty."""
 
     def tokens(self, layout: cake.Layout) -> Tile:
         return (self.first + cake.row_index(layout)) // self.pack
@@ -37,6 +39,7 @@ class Rows:
             ).regs
             for head, token in self._own()
         ]
+        halves.append(cake.zeros(tensor.dtype, layout.per_col).regs)
         columns = layout.per_col.slot_offsets[:, 1].tolist()
         return cake.from_regs(
             tensor.dtype, layout, [halves[row // 8][columns.index(col)] for row, col in layout.slot_offsets.tolist()]
@@ -53,8 +56,8 @@ class Rows:
                 tensor.store(pair, at=(*at, col + lane), mask=own)
 
     def _own(self) -> list[tuple[Index, Index]]:
-        """The head and token of this thread's two rows."""
-        rows = (self.first + cake.lane() // 4 + half for half in (0, 8))
+        """The head and token of this thread's rows."""
+        rows = (self.first + cake.lane() // 4 + half for half in range(0, self.count, 8))
         return [(self.first_head + row % self.pack, row // self.pack) for row in rows]
 
 

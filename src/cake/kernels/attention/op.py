@@ -20,6 +20,7 @@ KERNELS = {
     mma.attention.name: "mma",
     programs.split.name: "split",
     programs.streamed.name: "decode",
+    programs.short_cache.name: "short",
 }
 
 
@@ -29,6 +30,7 @@ def route_of(tiling: Tiling, causal: bool) -> Route:
         "mma": mma.attention,
         "split": programs.split,
         "decode": programs.streamed,
+        "short": programs.short_cache,
     }[tiling.kernel]
     settings = {**asdict(tiling), "causal": causal}
     return Route(schedule.name, {name: settings[name] for name in schedule.parameters if name in settings})
@@ -41,8 +43,11 @@ def modelled(causal: bool, family: Family, route: Route, shape: Shape) -> Route:
 
 
 def admits(route: Route, shape: Shape) -> bool:
+    rows = shape["T"] * shape["H"] // shape["G"]
     if route.schedule == programs.streamed.name:
-        return shape["T"] * shape["H"] // shape["G"] <= 16 * route.parameters["strips"]
+        return rows <= 16 * route.parameters["strips"]
+    if route.schedule == programs.short_cache.name:
+        return rows <= route.parameters["rows"]
     return shape["D"] <= 64 or (route.parameters.get("warpgroups", 2) < 3 and route.parameters.get("keys", 0) <= 176)
 
 
@@ -53,11 +58,12 @@ def op(workload: Workload, schedule: Schedule) -> Op:
     ]
     on_hopper = [Tiling("wgmma"), *wgmma_tilings(128, causal), *wgmma_tilings(64, causal), *few_queries]
     on_hopper += [Tiling("decode", few_rows=each) for each in (True, False)] * (not causal)
+    on_hopper += [Tiling("short", keys=16, warps=4, rows=8, blocks=each) for each in (1, 4)] * (not causal)
     return Op(
         contract=workload,
         function="attention",
         keywords=lambda **given: {**given, "causal": causal},
-        schedules=[schedule, mma.attention, programs.split, programs.streamed, programs.dense],
+        schedules=[schedule, mma.attention, programs.split, programs.streamed, programs.short_cache, programs.dense],
         routes={
             "wgmma": [route_of(tiling, causal) for tiling in dict.fromkeys(on_hopper)],
             "portable": [route_of(tiling, causal) for tiling in (Tiling("mma", 3), Tiling("mma", 2), *few_queries)],
@@ -107,5 +113,5 @@ def tiling_of(target: Target, shape: Shape, causal: bool | str, biased: bool) ->
     return Tiling(
         KERNELS[route.schedule],
         **settings,
-        pack=shape["H"] // shape["G"] if KERNELS[route.schedule] in ("split", "decode") else 1,
+        pack=shape["H"] // shape["G"] if KERNELS[route.schedule] in ("split", "decode", "short") else 1,
     )

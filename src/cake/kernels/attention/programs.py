@@ -6,7 +6,7 @@ from typing import cast
 import cake
 from cake import Index, Out, Scalar, Strided, Tensor, bf16, boolean, e4m3, f16, f32, i32, i64, tune
 from cake.helpers.portable import EVERY_TARGET, follow_previous_launch
-from cake.kernels.attention import decode, hopper, mma
+from cake.kernels.attention import decode, hopper, mma, short
 from cake.kernels.attention.hopper import EXAMPLE, B, D, G, H, Half, S, T
 from cake.kernels.attention.problem import LOWER_RIGHT, Problem, padded
 
@@ -18,7 +18,7 @@ KEYS_WORTH_A_CTA, KEYS_OF_A_RAGGED_PART, MOST_WAVES = 128, 1024, 16
 
 @dataclass(frozen=True)
 class Tiling:
-    """`kernel` is `wgmma`, `mma`, `split` or `decode`. The other fields are arguments of that kernel's `attend`."""
+    """`kernel` is `wgmma`, `mma`, `split`, `decode` or `short`. The other fields are that kernel's arguments."""
 
     kernel: str
     stages: int = 2
@@ -33,6 +33,8 @@ class Tiling:
     pack: int = 1
     strips: int = 1
     few_rows: bool = False
+    rows: int = 16
+    blocks: int = 1
 
 
 def launch(problem: Problem, tiling: Tiling) -> None:
@@ -60,12 +62,16 @@ def _splits(problem: Problem, rows: int, pack: int) -> Index:
 
 
 def _launch(problem: Problem, tiling: Tiling, splits: Index | None) -> None:
+    problem.require_aligned(problem.q)
+
     @cake.schedule(target=EVERY_TARGET, name=f"attention-{tiling.kernel}", dependent=tiling.kernel != "wgmma")
     def kernel() -> None:
         if tiling.kernel == "wgmma":
             hopper.attend(
                 problem, tiling.keys, tiling.stages, tiling.take_turns, tiling.warpgroups, tiling.paired, tiling.staged
             )
+        elif tiling.kernel == "short":
+            short.attend(problem, tiling.pack, tiling.rows, tiling.blocks, tiling.warps, tiling.keys, tiling.stages)
         else:
             mma.attend(problem, tiling.warps, tiling.key_warps, tiling.stages, tiling.copies, tiling.pack, splits)
 
@@ -170,6 +176,33 @@ def streamed(
 ) -> None:
     """Up to `16 * strips` queries of each key head: warps take equal shares of all the keys."""
     decode.launch(Problem(q, k, v, out, scale, causal), cast(int, q.shape[1] // k.shape[1]), strips, few_rows)
+
+
+@cake.program(
+    target=decode.TARGETS,
+    name="attention-short",
+    static=[H, G, D],
+    example={**EXAMPLE, "B": 16, "T": 1, "G": 4, "S": 256},
+    signature=split,
+)
+def short_cache(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    scale: f32,
+    *,
+    causal: bool = False,
+    rows: int = 8,
+    blocks: int = tune(1, 4),
+    warps: int = tune(4, 2),
+    keys: int = 16,
+    stages: int = 2,
+) -> None:
+    """Up to `rows` queries of each key head, whose keys one cluster of `blocks` CTAs takes."""
+    pack = cast(int, q.shape[1] // k.shape[1])
+    tiling = Tiling("short", stages, keys, warps=warps, pack=pack, rows=rows, blocks=blocks)
+    launch(Problem(q, k, v, out, scale, causal), tiling)
 
 
 @cake.program(

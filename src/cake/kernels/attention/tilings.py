@@ -6,7 +6,7 @@ from functools import cache
 
 from cake import cdiv
 from cake.dispatch.table import Shape
-from cake.kernels.attention import decode
+from cake.kernels.attention import decode, short
 from cake.kernels.attention.problem import padded
 from cake.kernels.attention.programs import Tiling
 from cake.targets import Target
@@ -24,6 +24,10 @@ def tiling_for(target: Target, shape: Shape, causal: bool | str, biased: bool = 
     """`shape` has B, H, G, T, S and D, and DV if it differs."""
     rows, width = shape["T"] * shape["H"] // shape["G"], shape.get("DV", shape["D"])
     seen = min(shape["S"], shape["T"]) if causal is True else shape["S"]
+    if rows <= short.MOST_ROWS and seen <= 512 and shape["B"] <= short.MOST_SEQUENCES and target.name in decode.TARGETS:
+        size = max(shape["D"], width)
+        warps, keys = (2, 16) if size > 128 else (4, 16) if size > 64 else (4, 32)
+        return _tiling("short", keys=keys, warps=warps, pack=shape["H"] // shape["G"], rows=padded(rows, 8))
     if causal is not True and not biased and _decodes(target, shape) and seen >= max(WORTH_STREAMING, 16 * rows):
         return _decode_tiling(target, shape)
     if rows <= FEW_ROWS and (shape["T"] < FEW_ROWS // 2 or "wgmma" not in target.features):
