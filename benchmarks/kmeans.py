@@ -1,6 +1,6 @@
 """k-means beside FlashLib and flash-kmeans: assign on the paper's 124 shapes and on unseen ones, and a Lloyd iteration.
 
-    python benchmarks/kmeans.py [shapes] [unseen] [iteration] [--peer NAME] [--json FILE]
+    python benchmarks/kmeans.py [shapes] [unseen] [iteration] [--peer NAME] [--alone DATA ...] [--json FILE]
 
 Needs an H100 and `pip install -e '.[torch,bench]'`. The shapes are those of the CAKE authors' pull requests 15, 16 and
 18 to FlashLib. The peers' times include the centroids' norms, and flash-kmeans is given those of the points.
@@ -9,19 +9,18 @@ Needs an H100 and `pip install -e '.[torch,bench]'`. The shapes are those of the
 import argparse
 import json
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from operator import truediv
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
 import torch
-from flash_kmeans.assign_euclid_triton import euclid_assign_triton as flash_kmeans_assign
-from flashlib.primitives.kmeans.triton.assign import euclid_assign_triton as flashlib_assign
-from flashlib.primitives.kmeans.triton.update import triton_lloyd_centroid_step_euclid as flashlib_update
 
 from cake.dispatch.table import Shape
 from cake.evolve.generalize.shapes import draw_shapes
 from cake.kernels import kmeans, kmeans_assign
-from cake.kernels.kmeans.contract import KMEANS_ASSIGN
+from cake.kernels.kmeans.contract import KMEANS_ASSIGN, flashlib
 from cake.kernels.kmeans.op import ASSIGN
 from cake.measure.shapes import read_shapes
 from cake.measure.timing import host_time, measure
@@ -44,11 +43,13 @@ def inputs(shape: Shape, distribution: str = "normal") -> tuple[torch.Tensor, to
 
 
 def contenders(shape: Shape) -> dict[str, Callable[[], Any]]:
+    from flash_kmeans.assign_euclid_triton import euclid_assign_triton as flash_kmeans_assign
+
     x, centroids = inputs(shape)
     squares = x.float().square().sum(-1)
     calls = {
         "cake": lambda: kmeans_assign(x, centroids),
-        "FlashLib": lambda: flashlib_assign(x, centroids),
+        "FlashLib": lambda: flashlib(x, centroids),
         "flash-kmeans": lambda: flash_kmeans_assign(x, centroids, squares),
     }
     return {who: calls[who] for who in ("cake", *PEERS)}
@@ -92,16 +93,33 @@ def compare(name: str, shapes: Sequence[Shape]) -> Iterator[dict[str, Any]]:
     yield from rows
 
 
+def alone(distributions: Sequence[str]) -> Iterator[dict[str, Any]]:
+    """The listed shapes on these kinds of data, with no peer to compile."""
+    first: list[float] = []
+    for distribution in distributions:
+        calls = {at: partial(kmeans_assign, *inputs(shape, distribution)) for at, shape in enumerate(LISTED)}
+        timings = [*measure(calls, repeats=3 if first else 9, warmup=1).values()]
+        times = [timing.gpu_us for timing in timings]
+        first = first or times
+        print(
+            f"{len(LISTED)} listed shapes, {distribution}, on {timings[0].card}: {geometric_mean(times):.2f} us; "
+            f"at worst {max(map(truediv, times, first)):.1f} times as long as {distributions[0]}"
+        )
+        yield from ({"data": distribution, **shape, "us": us} for shape, us in zip(LISTED, times, strict=True))
+
+
 def iteration() -> None:
     """What the second and third iterations each add to a run that starts from points of the data."""
+    from flashlib.primitives.kmeans.triton.update import triton_lloyd_centroid_step_euclid as flashlib_update
+
     x, _ = inputs(LARGE)
     start = x[:, : LARGE["K"]].contiguous()
 
     def theirs(count: int) -> None:
         centroids = start
         for _ in range(count):
-            centroids = flashlib_update(x, flashlib_assign(x, centroids), centroids)[0]
-        flashlib_assign(x, centroids)
+            centroids = flashlib_update(x, flashlib(x, centroids), centroids)[0]
+        flashlib(x, centroids)
 
     def ours(count: int) -> None:
         kmeans(x, LARGE["K"], init=start, max_iter=count, tol=0)
@@ -123,12 +141,16 @@ def main() -> None:
     parser.add_argument("--unseen", type=int, default=40, help="how many unseen shapes")
     parser.add_argument("--json", type=Path, help="where to write every row")
     parser.add_argument("--peer", choices=PEERS, help="only this one, which halves Triton's compiling")
+    parser.add_argument("--alone", nargs="+", choices=KMEANS_ASSIGN.inputs, help="only time the listed shapes")
     options = parser.parse_args()
     PEERS[:] = [options.peer] if options.peer else PEERS
-    lists = {"shapes": ("listed", LISTED), "unseen": ("unseen", unseen_shapes(options.unseen))}
-    chosen = [lists[part] for part in options.parts if part in lists]
-    map_forked(warm, [shape for _, shapes in chosen for shape in shapes])
-    rows = [row for name, shapes in chosen for row in compare(name, shapes)]
+    if options.alone:
+        options.parts, rows = [], [*alone(options.alone)]
+    else:
+        lists = {"shapes": ("listed", LISTED), "unseen": ("unseen", unseen_shapes(options.unseen))}
+        chosen = [lists[part] for part in options.parts if part in lists]
+        map_forked(warm, [shape for _, shapes in chosen for shape in shapes])
+        rows = [row for name, shapes in chosen for row in compare(name, shapes)]
     if options.json:
         options.json.write_text(json.dumps(rows, indent=1))
     if "iteration" in options.parts:
