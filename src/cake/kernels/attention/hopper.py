@@ -1,7 +1,7 @@
 """Attention for Hopper. Warpgroups take turns on the tensor cores, and each hides its softmax behind a product."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd, inf
 from typing import cast
 
@@ -34,11 +34,11 @@ class Work:
 
 
 class Scheduler:
-    """Shares blocks of queries out among CTAs. Every role iterates over it."""
+    """Shares blocks of queries, of `rows` tokens in `pack` heads, out among CTAs. Every role iterates over it."""
 
-    def __init__(self, problem: Problem, rows: int, keys: int, paired: bool) -> None:
-        self._problem, self._rows, self._keys, self._paired = problem, rows, keys, paired
-        batches, self._heads, tokens, _ = problem.q.shape
+    def __init__(self, problem: Problem, rows: int, keys: int, paired: bool, pack: int) -> None:
+        self._problem, self._rows, self._keys, self._paired, self._pack = problem, rows, keys, paired, pack
+        batches, self._heads, tokens = problem.q.shape[0], problem.q.shape[1] // pack, problem.q.shape[2]
         self._blocks = cake.cdiv(tokens, rows)
         self._per_head = cake.cdiv(self._blocks, 2) if paired else self._blocks
         if problem.q_offsets:
@@ -82,7 +82,8 @@ class Scheduler:
         begin = begin // self._keys * self._keys if self._problem.table else begin
         span = cake.maximum(end - begin - 1, 0) // self._keys * self._keys
         # A packed sequence's blocks end with it: the rows after the last one may hold anything.
-        return Work(sequence, head, first, end - self._keys if self._problem.q_offsets else begin + span, span)
+        last_key = end - self._keys if self._problem.q_offsets else begin + span
+        return Work(sequence, head * self._pack, first, last_key, span)
 
 
 class Pages:
@@ -118,9 +119,19 @@ class Pages:
 
 
 def attend(
-    problem: Problem, keys: int, stages: int, take_turns: bool, warpgroups: int, paired: bool, staged: bool
+    problem: Problem,
+    keys: int,
+    stages: int,
+    take_turns: bool,
+    warpgroups: int,
+    paired: bool,
+    staged: bool,
+    pack: int = 1,
 ) -> None:
-    """A CTA takes 64 queries for each warpgroup, and `keys` keys at a time. `staged` stores through smem and TMA."""
+    """A CTA takes 64 queries for each warpgroup, and `keys` keys at a time. `staged` stores through smem and TMA.
+
+    With `pack=warpgroups`, they take the same tokens of neighbouring heads, which wastes less on a short sequence.
+    """
     q, k, v, out, packed = problem.q, problem.k, problem.v, problem.out, bool(problem.q_offsets)
     rows, depth, width = 64 * warpgroups, padded(q.shape[3], 16), padded(v.shape[3], 16)
     loader = cake.role("loader", warps=4, registers=REGISTERS[warpgroups][0])
@@ -137,8 +148,10 @@ def attend(
     k_tile = k_ring.buffer(q.dtype, (keys, padded(depth, 64)), swizzle=128)
     v_tile = v_ring.buffer(q.dtype, (keys, padded(width, 64)), swizzle=128)
     turns = PingPong(math, take_turns)
-    scheduler = Scheduler(problem, rows, keys, paired and bool(problem.causal) and not problem.window)
-    on_diagonal = problem.causal == LOWER_RIGHT or (problem.causal and keys % rows != 0)
+    cake.require(pack == 1 or (pack == warpgroups and not problem.table), "`pack` is 1 or, without pages, `warpgroups`")
+    cake.require(pack == 1 or (q.shape[1] % pack == 0) & (problem.group_size % pack == 0), "`pack` must divide H / G")
+    scheduler = Scheduler(problem, rows // pack, keys, paired and bool(problem.causal) and not problem.window, pack)
+    on_diagonal = problem.causal == LOWER_RIGHT or (problem.causal and keys % (rows // pack) != 0)
     pages = Pages(problem, keys) if problem.table else None
     masks_inner_blocks = packed or problem.window or on_diagonal
 
@@ -153,10 +166,11 @@ def attend(
             last = work.sequence.first_key + work.last_key
             send(k_ring, k_tile, k, work, group, last)
             # Where four warps load, each takes a quarter of the queries too.
-            own, slot = rows // 4 if pages else rows, q_ring.acquire()
+            own, slot = rows // (4 if pages else pack), q_ring.acquire()
             top = own * cake.warp() if pages else 0
-            at = (work.sequence.batch, work.head, work.sequence.first_query + work.first + top, 0)
-            q_tile[slot].rows(top, own).tma_load(q, at, done=slot.full)
+            for head in range(pack):
+                at = (work.sequence.batch, work.head + head, work.sequence.first_query + work.first + top, 0)
+                q_tile[slot].rows(top + head * own, own).tma_load(q, at, done=slot.full)
             q_ring.commit(slot)
             for back in cake.range(0, work.span, keys):
                 send(k_ring, k_tile, k, work, group, last - back - keys)
@@ -173,11 +187,12 @@ def attend(
             return scores
 
         def adjust(scores: Tile, work: Work, key: Index) -> None:
-            at = (work.sequence.batch, work.head, work.first + 64 * me, key)
+            at = (work.sequence.batch, work.head, work.first, key)
             rule.adjust(scores, problem.bias.load(layout, at=at) if problem.bias else None)
 
-        for work in scheduler:
-            sequence, first = work.sequence, work.first + 64 * me
+        for block in scheduler:
+            work = replace(block, head=block.head + me) if pack > 1 else replace(block, first=block.first + 64 * me)
+            sequence, first = work.sequence, work.first
             queries, tokens = q_tile[q_ring.wait()].rows(64 * me, 64).cols(0, depth), first + cake.row_index(layout)
             softmax, acc = cake.RunningSoftmax(layout, rule.softmax_scale), cake.zeros(f32, (64, width))
 
@@ -218,7 +233,7 @@ def attend(
                 normalizer *= problem.value_scale
             cake.wgmma_wait(0)
             v_ring.release()
-            _store(problem, stores, work, tokens, first, acc * normalizer, softmax)
+            _store(problem, stores, work, tokens, acc * normalizer, softmax)
 
 
 def _store(
@@ -226,12 +241,11 @@ def _store(
     stores: StagedStores,
     work: Work,
     tokens: Tile,
-    first: Index,
     result: Tile,
     softmax: cake.RunningSoftmax,
 ) -> None:
     sequence, out = work.sequence, problem.out
-    at, own = (sequence.batch, work.head, sequence.first_query + first), True
+    at, own = (sequence.batch, work.head, sequence.first_query + work.first), True
     if sequence.padding is not None:
         result, own = sequence.without_padding(result, tokens, 0.0), tokens < sequence.stored
     if stores.tensors:

@@ -68,7 +68,14 @@ def _launch(problem: Problem, tiling: Tiling, splits: Index | None) -> None:
     def kernel() -> None:
         if tiling.kernel == "wgmma":
             hopper.attend(
-                problem, tiling.keys, tiling.stages, tiling.take_turns, tiling.warpgroups, tiling.paired, tiling.staged
+                problem,
+                tiling.keys,
+                tiling.stages,
+                tiling.take_turns,
+                tiling.warpgroups,
+                tiling.paired,
+                tiling.staged,
+                tiling.pack,
             )
         elif tiling.kernel == "short":
             short.attend(problem, tiling.pack, tiling.rows, tiling.blocks, tiling.warps, tiling.keys, tiling.stages)
