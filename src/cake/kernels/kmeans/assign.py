@@ -7,12 +7,13 @@ from cake import Index, Out, Strided, Tensor, bf16, f16, f32, i32, tune
 from cake.helpers.argmax import KeepingArgmax
 from cake.helpers.ping_pong import PingPong
 from cake.kernels.kmeans.doubts import (
+    Contest,
     Handover,
+    dealt_to_lanes,
     store_bounds,
     store_labels,
     uncertainty,
     unless_given_up_before,
-    with_rivals_subtracted,
 )
 from cake.kernels.kmeans.rivals import Rivals
 from cake.kernels.kmeans.subsets import Among, searched
@@ -154,9 +155,12 @@ def assign_biased(
                         found.update(scores, base)
             for nth, (row, found) in enumerate(zip(rows, nearest, strict=True)):
                 if listing:
-                    seen = found.result(), own_squares[nth], rivals[nth]
-                    outcome = with_rivals_subtracted(x, centroids, batch, first + row, *seen, "l2")
-                    outcome.store(labels, x, centroids, batch, "l2", doubtful, k)
+                    point = dealt_to_lanes(first + row, n, *found.result(), own_squares[nth])
+                    contest = Contest(x, centroids, batch, "l2", point)
+                    with rivals[nth].when_any():
+                        contest.subtract_rivals(rivals[nth].shortlists)
+                        contest.settle_crowded(doubtful, k)
+                    labels[batch, contest.row] = contest.label
                 else:
                     store_labels(labels, x, centroids, batch, first + row, found, doubtful, k)
                 if among and squares:

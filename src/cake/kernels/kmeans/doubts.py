@@ -5,6 +5,7 @@ to two centroids than to the origin.
 """
 
 import math
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ import cake
 from cake import Index, Registers, Scalar, Tensor, Tile, f32, i32
 from cake.helpers.argmax import KeepingArgmax
 from cake.kernels.kmeans.exact import Values, distances, nearest_by_warp
-from cake.kernels.kmeans.rivals import Rivals, nearest_listed
+from cake.kernels.kmeans.rivals import Shortlist, nearest_listed
 from cake.kernels.kmeans.second_search import search_again
 from cake.kernels.kmeans.subsets import Among, Listed
 
@@ -105,28 +106,29 @@ def settle(
     return label
 
 
-class Outcome(NamedTuple):
-    """Of the search for one point, in each lane. `square` is the point's squared norm."""
+class Contest:
+    """A point in each lane, with its best score, that score's column as its `label`, and its squared norm."""
 
-    row: Scalar
-    best: Scalar
-    square: Scalar
-    label: Scalar
-    is_crowded: Scalar
+    def __init__(self, x: Tensor, centroids: Tensor, batch: Index, metric: str, point: Sequence[Scalar]) -> None:
+        self._problem, self._metric = (x, centroids, batch), metric
+        self.row, self.best, col, self.square = point
+        self.label, self.is_crowded = cake.var(col), cake.var(False)
 
-    def store(
-        self,
-        labels: Tensor,
-        x: Tensor,
-        centroids: Tensor,
-        batch: Index,
-        metric: str,
-        doubtful: Handover | None,
-        k: Index | None = None,
-    ) -> None:
-        row, best, square, label, is_crowded = self
-        floor = best - 2 * uncertainty(square, x.shape[2], metric)[0]
-        labels[batch, row] = settle(x, centroids, batch, row, label, is_crowded, metric, floor, doubtful, k)
+    def subtract_rivals(self, shortlists: Sequence[Shortlist]) -> None:
+        label, is_crowded = nearest_listed(*self._problem, self.row, self.label, shortlists, self._metric)
+        self.label.set(label)
+        self.is_crowded.set(self.is_crowded | is_crowded)
+
+    def settle_crowded(self, doubtful: Handover | None, k: Index | None = None) -> None:
+        floor = self.best - 2 * uncertainty(self.square, self._problem[0].shape[2], self._metric)[0]
+        self.label.set(settle(*self._problem, self.row, self.label, self.is_crowded, self._metric, floor, doubtful, k))
+
+
+def dealt_to_lanes(first: Index, n: Index, *vectors: Tile) -> list[Scalar]:
+    """Lanes that hold the same rows, from `first`, take one each: its number, or else `n`, and its values."""
+    turn, rows = cake.lane() % 4, first + cake.row_index(vectors[0].layout)
+    row, *values = (_nth(each.regs, turn) for each in (rows, *vectors))
+    return [cake.where(turn < len(rows.regs), row, n), *values]
 
 
 def store_labels(
@@ -157,23 +159,6 @@ def store_labels(
             is_doubtful = (rivalled != 0) & (best > share * square)
             label.set(settle(x, centroids, batch, row, col, is_doubtful, "l2", best - 2 * error * square, doubtful, k))
     labels[batch, row] = label
-
-
-def with_rivals_subtracted(
-    x: Tensor,
-    centroids: Tensor,
-    batch: Index,
-    first: Index,
-    found: tuple[Tile, Tile],
-    squares: Tile,
-    rivals: Rivals,
-    metric: str,
-) -> Outcome:
-    """For the rows from `first`, with the best scores and columns that were `found`. A quad's lanes take one each."""
-    turn, rows = cake.lane() % 4, first + cake.row_index(squares.layout)
-    best, col, square, row = (_nth(each.regs, turn) for each in (*found, squares, rows))
-    row = cake.where(turn < len(rows.regs), row, x.shape[1])
-    return Outcome(row, best, square, *nearest_listed(x, centroids, batch, row, col, rivals.shortlists, metric))
 
 
 def store_bounds(among: Among, squares: Tensor, d: Index, batch: Index, first: Index, found: KeepingArgmax) -> None:

@@ -4,9 +4,9 @@ import math
 
 import cake
 from cake import Index, Out, Pipeline, Registers, Scalar, Slot, Strided, Tensor, Tile, View, bf16, f16, f32, i32, tune
-from cake.kernels.kmeans.doubts import Handover, Outcome, uncertainty, with_rivals_subtracted
+from cake.kernels.kmeans.doubts import Contest, Handover, dealt_to_lanes, uncertainty
 from cake.kernels.kmeans.exact import require_whole_vectors
-from cake.kernels.kmeans.rivals import Rivals, Shortlist, nearest_listed
+from cake.kernels.kmeans.rivals import Rivals, Shortlist
 from cake.kernels.kmeans.second_search import norm_term
 
 B, N, K, D, PARTS = cake.dims("B N K D S")
@@ -157,12 +157,16 @@ def search_centroids(
             found.update(scores, base, chains=2)
             rivals.update(scores, base, scores.fold("max", 1, chains=2), *uncertainty(square, d, metric))
 
-        outcome = with_rivals_subtracted(x, centroids, batch, first + 64 * me, found.result(), square, rivals, metric)
+        contest = Contest(x, centroids, batch, metric, dealt_to_lanes(first + 64 * me, n, *found.result(), square))
+        with rivals.when_any():
+            contest.subtract_rivals(rivals.shortlists)
+            if labels is not None:
+                contest.settle_crowded(doubtful)
         if labels is not None:
-            outcome.store(labels, x, centroids, batch, metric, doubtful)
+            labels[batch, contest.row] = contest.label
         if partial is not None:
-            fields = [outcome.best, outcome.label.bitcast(f32), outcome.is_crowded.to(f32), outcome.square]
-            partial.store(cake.from_regs(f32, cake.private(4), fields), at=(batch, part, outcome.row, 0))
+            fields = [contest.best, contest.label.bitcast(f32), contest.is_crowded.to(f32), contest.square]
+            partial.store(cake.from_regs(f32, cake.private(4), fields), at=(batch, part, contest.row, 0))
 
 
 @cake.schedule(
@@ -209,15 +213,17 @@ def merge_parts(
             merge(*(cake.shuffle(value, xor=bit) for value in (best, label)))
 
         margin, matters_from = uncertainty(square, d, metric)
-        floor, shortlist = cake.where(best > matters_from, best - margin, math.nan), Shortlist()
-        with cake.when(cake.ballot(second >= floor) != 0, rare=True):
+        floor = cake.where(best > matters_from, best - margin, math.nan)
+        contest = Contest(x, centroids, batch, metric, (cake.where(cake.lane() % 4 == 0, row, n), best, label, square))
+        with cake.when(cake.ballot(cake.maximum(second, crowded_best) >= floor) != 0, rare=True):
+            contest.is_crowded.set(crowded_best >= floor)
+            shortlist = Shortlist()
             for first in cake.range(0, partial.shape[1], 4):
                 score, col, *_ = result_of(first)
                 shortlist.push(col.bitcast(i32), score >= floor)
-        own_row = cake.where(cake.lane() % 4 == 0, row, n)
-        nearest, overflows = nearest_listed(x, centroids, batch, own_row, label, [shortlist], metric)
-        outcome = Outcome(own_row, best, square, nearest, overflows | (crowded_best >= floor))
-        outcome.store(labels, x, centroids, batch, metric, doubtful)
+            contest.subtract_rivals([shortlist])
+            contest.settle_crowded(doubtful)
+        labels[batch, contest.row] = contest.label
 
 
 @cake.program(target="sm_90a", name="kmeans-assign-fused", example=EXAMPLE)

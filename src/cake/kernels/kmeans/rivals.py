@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import reduce
 from operator import or_
 
@@ -76,6 +77,9 @@ class Rivals:
                     shortlist.push(col, (word != 0) & ~shortlist.is_full)
                     word.set(cake.where(shortlist.is_full, 0, word & (word - 1)))
 
+    def when_any(self) -> AbstractContextManager[None]:
+        return cake.when(cake.ballot(reduce(or_, [each.last >= 0 for each in self.shortlists])) != 0, rare=True)
+
 
 def _reaching(scores: Tile, floor: Tile) -> Tile:
     """A bit for each of a lane's scores from its row's `floor` up: the even columns, and from bit 16 the odd ones."""
@@ -94,28 +98,26 @@ def nearest_listed(
 
     The n-th lane of a quad has the `row` and the `guess` for the quad's n-th shortlists.
     """
-    label, is_crowded, lane = cake.var(guess), cake.var(False), cake.lane()
-    with cake.when(cake.ballot(reduce(or_, [each.last >= 0 for each in shortlists])) != 0, rare=True):
+    is_crowded, lane = cake.var(False), cake.lane()
+    for nth, shortlist in enumerate(shortlists):
+        has_rivals = shortlist.has_rivals()
+        overflows = (_of_quad(shortlist.is_full) != 0) | (centroids.shape[1] > MOST_LISTED)
+        is_crowded.set(is_crowded | (has_rivals & overflows & (lane % 4 == nth)))
+        shortlist.clear(~has_rivals | overflows)
+    nearest, first = Nearest(f32 if metric == "l2" else f64), lane & -LANES
+
+    def next_pair() -> Scalar:
+        """A centroid times four, plus the number of its shortlist. Negative if this lane has none left."""
+        return reduce(cake.maximum, [4 * each.last + nth for nth, each in enumerate(shortlists)])
+
+    for _ in cake.repeat_while(lambda: cake.ballot(next_pair() >= 0) != 0):
+        having = cake.ballot(next_pair() >= 0) >> first.bitcast(u32) & (1 << LANES) - 1
+        finder = first | (31 - cake.leading_zeros(having)) & LANES - 1
+        pair = cake.shuffle(next_pair(), lane=finder)
+        owner, col = finder & 28 | pair & 3, pair >> 2
+        its_row = cake.shuffle(row, lane=owner)
+        distance = distances(x, centroids, batch, [its_row], col, 1, metric, lanes=LANES)[0].regs[0]
+        nearest.update(distance, cake.where(lane == owner, col, -1))
         for nth, shortlist in enumerate(shortlists):
-            has_rivals = shortlist.has_rivals()
-            overflows = (_of_quad(shortlist.is_full) != 0) | (centroids.shape[1] > MOST_LISTED)
-            is_crowded.set(is_crowded | (has_rivals & overflows & (lane % 4 == nth)))
-            shortlist.clear(~has_rivals | overflows)
-        nearest, first = Nearest(f32 if metric == "l2" else f64), lane & -LANES
-
-        def next_pair() -> Scalar:
-            """A centroid times four, plus the number of its shortlist. Negative if this lane has none left."""
-            return reduce(cake.maximum, [4 * each.last + nth for nth, each in enumerate(shortlists)])
-
-        for _ in cake.repeat_while(lambda: cake.ballot(next_pair() >= 0) != 0):
-            having = cake.ballot(next_pair() >= 0) >> first.bitcast(u32) & (1 << LANES) - 1
-            finder = first | (31 - cake.leading_zeros(having)) & LANES - 1
-            pair = cake.shuffle(next_pair(), lane=finder)
-            owner, col = finder & 28 | pair & 3, pair >> 2
-            its_row = cake.shuffle(row, lane=owner)
-            distance = distances(x, centroids, batch, [its_row], col, 1, metric, lanes=LANES)[0].regs[0]
-            nearest.update(distance, cake.where(lane == owner, col, -1))
-            for nth, shortlist in enumerate(shortlists):
-                shortlist.pop((lane == finder) & (pair & 3 == nth))
-        label.set(cake.where(nearest.distance < math.inf, nearest.label, label))
-    return label, is_crowded
+            shortlist.pop((lane == finder) & (pair & 3 == nth))
+    return cake.where(nearest.distance < math.inf, nearest.label, guess), is_crowded
