@@ -208,6 +208,17 @@ def norm_qkv(x, gain, wq, wk, wv):
     return F.linear(x, wq), F.linear(x, wk), F.linear(x, wv)
 
 
+@on(values(TOKENS, WIDTH), weights((6144, 384), WIDTH))
+def unequal_qkv(x, w):
+    sixth = w.shape[0] // 6
+    return F.linear(x, w).split([4 * sixth, sixth, sixth], -1)
+
+
+@on(values(TOKENS, (4097, 137)), values((4097, 137)))
+def odd_bias_gelu(x, bias):
+    return F.gelu(x + bias)
+
+
 @on(values((2048, 37), (2304, 64)), weights((32000, 296), (2304, 64)))
 def capped_logits(x, w):
     return torch.tanh(F.linear(x, w) / 30) * 30
@@ -379,6 +390,21 @@ def pixel_shuffle(x):
 @on(values((16, 2), (256, 3), (64, 4), (64, 8)), values((16, 2), (256, 3), (128, 8), (128, 16)))
 def upsample_add(coarse, fine):
     return fine + F.interpolate(coarse, scale_factor=2, mode="bilinear")
+
+
+@on(values((16, 2), (256, 3), (64, 4), (64, 8)))
+def nearest_upsample(x):
+    return F.interpolate(x, scale_factor=2)
+
+
+@on(values((32, 2), 3, (480, 15), (640, 20), dtype=f32))
+def resize_images(x):
+    return F.interpolate(x, size=[x.shape[-2] * 7 // 15] * 2, mode="bilinear")
+
+
+@on(values((128, 2), (64, 3), (111, 15), (111, 15)))
+def odd_pool(x):
+    return F.max_pool2d(x, 3, 2)
 
 
 @on(values((4096, 37), 4, dtype=f32), values((8192, 50), 4, dtype=f32))

@@ -123,6 +123,18 @@ def chunked_gate(x, w, bias):
     return F.silu(gate) * up
 
 
+@case((40, 72), weight(320, 72), (320,), (64,))
+def unequal_parts(x, w, bias, gain):
+    q, k, v = F.linear(x, w, bias).split([192, 64, 64], -1)
+    return F.rms_norm(q.unflatten(-1, (3, 64)), (64,), gain), k, v
+
+
+@case((40, 72), weight(72, 264))
+def unequal_columns(x, w):
+    low, high = (x @ w).split([184, 80], -1)
+    return low, high.relu()
+
+
 @case((75, 67), (67, 131))
 def unaligned(a, b):
     return a @ b

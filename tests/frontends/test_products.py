@@ -82,6 +82,7 @@ def assert_as_accurate_as_eager(name, candidate, folder):
         ("late_interaction", MANY_ROWS, "tiles", 2),
         ("attention_by_hand", MANY_ROWS, "chained", 1),
         ("chunked_gate", MANY_ROWS, "tiles", 1),
+        ("unequal_parts", MANY_ROWS, "tiles", 2),
         ("weight_gradient", MANY_ROWS, "split-K through global memory", 2),
         ("unaligned", MANY_ROWS, "tiles", 3),
         ("float32_linear", MANY_ROWS, "tiles", 3),

@@ -11,7 +11,7 @@ from cake.frontends.algebra import in_one_pass
 from cake.frontends.graph import Graph, Node
 from cake.frontends.partition import Group, Partition, launch_order
 from cake.frontends.products.plans import product_plans
-from cake.frontends.products.rewrites import prepared, vector_products_as_sums
+from cake.frontends.products.rewrites import prepared, split_products, vector_products_as_sums
 from cake.frontends.row_kernels import can_overwrite, row_kernel
 from cake.frontends.source import Kernel, memory_of, program_source
 from cake.frontends.tilings import Tiling, tilings
@@ -30,7 +30,7 @@ def candidates(graph: Graph, target: str) -> Iterator[Candidate]:
     if graph.uncovered:
         raise graph.uncovered[0]
     graph, seen = prepared(graph), set()
-    forms = [in_one_pass(graph), graph, vector_products_as_sums(graph)]
+    forms = [in_one_pass(graph), split_products(graph), graph, vector_products_as_sums(graph)]
     for candidate in itertools.chain.from_iterable(
         itertools.zip_longest(*(_of(form, target) for form in forms if form))
     ):

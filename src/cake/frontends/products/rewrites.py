@@ -12,6 +12,8 @@ from cake.frontends.products.axes import Mismatch, chunk_of
 from cake.frontends.sizes import factor_of, numel
 from cake.ir.dtypes import bf16, f16, f32
 
+NARROWEST_PART = 64
+
 
 def prepared(graph: Graph) -> Graph:
     if not any(node.op == "product" for node in graph.nodes):
@@ -20,7 +22,7 @@ def prepared(graph: Graph) -> Graph:
         graph, lambda node: node.dtype not in (bf16, f16, f32) or node.inputs[0].shape[-1] == 1
     )
     graph = with_change(with_change(graph, _scaled_afterwards), _by_largest)
-    return _with_gathers_first(_with_chunked_operands(graph))
+    return _with_gathers_first(_with_chunked_operands(graph, _is_chunk))
 
 
 def _scaled_afterwards(node: Node) -> Node:
@@ -74,7 +76,25 @@ def without_tensor_cores(graph: Graph, is_chosen: Callable[[Node], bool]) -> Gra
     return with_change(graph, change)
 
 
-def _with_chunked_operands(graph: Graph) -> Graph:
+def split_products(graph: Graph) -> Graph | None:
+    """Another form where a product is cut into a few unequal parts, as for q, k and v: it saves copying them out."""
+    split = _with_chunked_operands(graph, _is_wide_part)
+    return None if split is graph else split
+
+
+def _is_chunk(node: Node) -> bool:
+    try:
+        return node.op == "slice" and node.detail[0] == len(node.shape) - 1 and chunk_of(node)[1] <= 4
+    except Mismatch:
+        return False
+
+
+def _is_wide_part(node: Node) -> bool:
+    is_plain = node.op == "slice" and node.detail[::2] == (len(node.shape) - 1, 1) and node.detail[1] % 8 == 0
+    return is_plain and factor_of(node.shape[-1]) >= NARROWEST_PART
+
+
+def _with_chunked_operands(graph: Graph, is_chunk: Callable[[Node], bool]) -> Graph:
     """Chunks of a product's columns become products of their own, which then share a tile and an epilogue."""
     users, after_product = g.users(graph.outputs.values()), descendants(graph.nodes, lambda node: node.op == "product")
 
@@ -86,16 +106,14 @@ def _with_chunked_operands(graph: Graph) -> Graph:
         single = node is last or (len(users[node]) == 1 and node not in graph.outputs.values())
         return passes and single and all(only_chunked(operand, last) for operand in node.inputs)
 
-    def is_chunk(node: Node) -> bool:
-        try:
-            return node.op == "slice" and node.detail[0] == len(node.shape) - 1 and chunk_of(node)[1] <= 4
-        except Mismatch:
-            return False
-
     def columns(node: Node, start: int, count: int, step: int) -> Node:
         shape = (*node.shape[:-1], count)
         if node.op == "product":
-            return g.product(node.inputs[0], g.sliced(node.inputs[1], len(shape) - 1, start, count, step))
+            return g.product(node.inputs[0], _columns_in_memory(node.inputs[1], start, count, step))
+        if node.op == "broadcast" and node.inputs[0].shape[-1] != 1:
+            return g.broadcast(columns(node.inputs[0], start, count, step), shape)
+        if node.op == "broadcast":
+            return g.broadcast(node.inputs[0], shape)
         if node.op == "reshape" and node.shape[-1:] == node.inputs[0].shape[-1:]:
             return g.reshape(columns(node.inputs[0], start, count, step), shape)
         if node.op in ELEMENTWISE:
@@ -115,8 +133,15 @@ def _with_chunked_operands(graph: Graph) -> Graph:
             }
             for chunk, node in new.items():
                 node.name = node.name or chunk.name
-            return _with_chunked_operands(_substituted(graph, new))
+            return _with_chunked_operands(_substituted(graph, new), is_chunk)
     return graph
+
+
+def _columns_in_memory(matrix: Node, start: int, count: int, step: int) -> Node:
+    """Sliced below its transpose, where a kernel can take the slice as a view."""
+    if matrix.op == "permute":
+        return g.permute(g.sliced(matrix.inputs[0], matrix.detail[-1], start, count, step), matrix.detail)
+    return g.sliced(matrix, len(matrix.shape) - 1, start, count, step)
 
 
 def _substituted(graph: Graph, new: Mapping[Node, Node]) -> Graph:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from cake.frontends.graph import ELEMENTWISE, Node
 from cake.frontends.products.axes import Axes, Axis, extent, leaves
 from cake.frontends.products.letters import Letters
 from cake.frontends.products.region import Cut, Region, Result, Unsuitable, shifted_exp
-from cake.frontends.sizes import Shape, factor_of, quotient
+from cake.frontends.sizes import Shape, factor_of, names_of, numel, quotient
 from cake.frontends.source import Body, Kernel, Operand, memory_of
 from cake.ir.dtypes import bf16, f16, f32, i32
 
@@ -51,6 +52,10 @@ class Writer:
         self._output_names = {memory_of(node): name for name, node in self.graph.outputs.items()}
 
     def tensor(self, node: Node, shape: Shape, hint: str = "", written: bool = False) -> str:
+        if not written and (part := _as_part_of_an_argument(node, shape)):
+            whole, axis, start = part
+            stop = start + factor_of(shape[axis])
+            return f"{self.tensor(node.inputs[0], whole, hint)}[{':, ' * axis}{start}:{stop}]"
         if (node, shape) not in self.operands:
             name = self.body.names.fresh(self._output_names.get(node) or node.name or hint or "operand")
             self.operands[node, shape] = Operand(name, node, shape, written)
@@ -234,6 +239,20 @@ class Writer:
         name = self.tensor(buffer, tuple(map(extent, parts.values())), written=True)
         self.body.line(f'{piece}.store({name}, "{"".join(parts)}", {formulas(value)})')
         return buffer, axes
+
+
+def _as_part_of_an_argument(node: Node, shape: Shape) -> tuple[Shape, int, int] | None:
+    """For a slice that can be read where it lies with this shape: the argument's shape, the axis and the start."""
+    if node.op != "slice" or node.inputs[0].op != "buffer" or node.detail[2] != 1:
+        return None
+    (source,), (axis, start, _) = node.inputs, node.detail
+    step = numel(source.shape[axis + 1 :])
+    if shape[:axis] != source.shape[:axis] or len(shape) <= axis or names_of(numel(source.shape[axis:])):
+        return None
+    before, length = (factor_of(step) * count for count in (start, factor_of(source.shape[axis])))
+    inner = factor_of(numel(shape[axis + 1 :]))
+    unit = math.lcm(inner, 16 // node.dtype.size)
+    return None if before % unit or length % unit else (g.resized(shape, axis, length // inner), axis, before // inner)
 
 
 class _Provided:
