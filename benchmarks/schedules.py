@@ -70,7 +70,7 @@ def record(name, folder, most):
         (compiled := partial(torch.compile(function), *inputs))()
         buffers = [buffer_for(workload, key, named) for key in workload.arguments]
         calls = {variant: partial(launch, *buffers) for variant, launch in launches.items()}
-        timings = measure({"compile": compiled, **calls}, repeats=5, warmup=1)
+        timings = measure({"compile": compiled, **calls}, warmup=1)
         measurements.save(measurements.with_times(planned, map(timings.get, calls)), folder / f"{name}.json.xz", ROOT)
         best, theirs = min(calls, key=lambda variant: timings[variant].gpu_us), timings["compile"].gpu_us
         ours = timings[best].gpu_us

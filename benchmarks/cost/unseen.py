@@ -1,7 +1,7 @@
 """The cost model on kernels that it has not seen: predictions are frozen first, and then the kernels are timed.
 
     python benchmarks/cost/unseen.py DIR [OP...]    # on a GPU: freeze and time each op's routes, then score
-    python benchmarks/cost/unseen.py DIR --score    # only score what DIR holds, which `../schedules.py` may have made
+    python benchmarks/cost/unseen.py DIR --score    # only score a folder, such as `../schedules.py` makes, or a file
 
 The default is every op of the library that no fit has seen.
 """
@@ -59,10 +59,27 @@ def freeze(name, candidates, folder):
             continue
         planned.append(Measurement("library" if workload else "generated", name, variant, program, data=data))
         times = {"model": found.time_us, "harness": shipped().corrected(found, program).time_us}
-        predicted[variant] = {**times, "guessed": bool(found.guesses)}
-    document = {"version": 1, "frozen": datetime.datetime.now(datetime.UTC).isoformat(), "predicted_us": predicted}
-    (folder / f"{name}.predicted.json").write_text(json.dumps(document, indent=2) + "\n")
+        predicted[variant] = {key: round(us, 2) for key, us in times.items()} | {"guessed": bool(found.guesses)}
+    save_predictions({name: predicted}, datetime.datetime.now(datetime.UTC).isoformat(), folder / f"{name}.json.xz")
     return planned
+
+
+def predictions_beside(times):
+    return times.with_name(times.name.replace(".json.xz", ".predicted.json"))
+
+
+def save_predictions(predicted, frozen, times):
+    document = {"version": 2, "frozen": frozen, "predicted_us": predicted}
+    predictions_beside(times).write_text(json.dumps(document) + "\n")
+
+
+def recorded(path):
+    """Of a folder, or of one file of times: the measurements, their predictions, and when the last were frozen."""
+    files = sorted(path.glob("*.json.xz")) if path.is_dir() else [path]
+    documents = [json.loads(predictions_beside(each).read_text()) for each in files]
+    predicted = {name: own for each in documents for name, own in each["predicted_us"].items()}
+    rows = [each for file in files for each in measurements.load(file)]
+    return rows, predicted, max((each["frozen"] for each in documents), default="")
 
 
 def is_admitted(program):
@@ -87,11 +104,10 @@ def time(name, planned, folder):
     print(f"{name}: timed {len(admitted)} of {len(planned)}", flush=True)
 
 
-def report(folder):
+def report(path):
     """Whether the bar is met, by the estimate that users get."""
-    rows = [each for path in sorted(folder.glob("*.json.xz")) for each in measurements.load(path)]
+    rows, frozen, _ = recorded(path)
     names = dict.fromkeys(each.workload for each in rows)
-    frozen = {name: json.loads((folder / f"{name}.predicted.json").read_text())["predicted_us"] for name in names}
     lines = []
     for name in [*names, "together"] if rows else []:
         own = [each for each in rows if name in (each.workload, "together")]
@@ -111,11 +127,16 @@ def main():
     parser.add_argument("folder", type=Path, metavar="DIR")
     parser.add_argument("names", nargs="*", metavar="OP")
     parser.add_argument("--score", action="store_true", help="time nothing")
+    parser.add_argument("--keep", type=Path, metavar="NAME.json.xz", help="gather DIR in this file, and one beside it")
     options = parser.parse_args()
-    options.folder.mkdir(parents=True, exist_ok=True)
     for name in () if options.score else options.names or [name for name in catalog.ops() if name not in FITTED]:
+        options.folder.mkdir(parents=True, exist_ok=True)
         time(name, freeze(name, routes(name), options.folder), options.folder)
     report(options.folder)
+    if options.keep:
+        rows, predicted, frozen = recorded(options.folder)
+        measurements.save(rows, options.keep, preset=6)
+        save_predictions(predicted, frozen, options.keep)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,7 @@
 """Does what is learned on some workloads help on others? Replays recorded H100 times through the real search.
 
-    python benchmarks/learning/transfer.py record DIR [NAME...]    # on a GPU: time the sixteen functions' candidates
-    python benchmarks/learning/transfer.py replay DIR              # learn on eight of them, and test on the other eight
-    python benchmarks/learning/transfer.py replay                  # the same on the kept times of six families
+    python benchmarks/learning/transfer.py         # the library's six families
+    python benchmarks/learning/transfer.py TIMES   # the functions in a folder of `../schedules.py`, or in a kept file
 
 Each seed splits the families in two, and each half is searched twice: with nothing learned, and with all that passes
 the gate on the other half. A candidate that was not recorded counts as refused. A replay needs no GPU.
@@ -20,7 +19,6 @@ from statistics import geometric_mean
 from cake.cli.output import table
 from cake.cost import calibration_for, estimate
 from cake.evolve import loop
-from cake.evolve.agents.workspace import run_queues
 from cake.evolve.contracts import find_contract
 from cake.evolve.evaluate.evaluator import Evaluator
 from cake.evolve.evaluate.similarity import family_of
@@ -28,17 +26,16 @@ from cake.evolve.learn import transfer
 from cake.evolve.learn.evidence import Sample, samples_of
 from cake.evolve.learn.features import structure_of
 from cake.evolve.learn.gate import Gate
-from cake.evolve.learn.harness import NONE, Harness
-from cake.evolve.learn.timings import Timed, timed_measurement, timed_samples
+from cake.evolve.learn.harness import Harness
+from cake.evolve.learn.timings import Timed, grouped, timed_measurement, timed_samples
 from cake.evolve.proposers import Search
 from cake.evolve.records import Candidate, Finding, Measurement, Screening
-from cake.evolve.session import SEEDED_PLATEAU, evolve_workload, open_pool
+from cake.evolve.session import SEEDED_PLATEAU
 from cake.evolve.store import Run, Setup, winner
-from cake.runtime.device import gpu_available
 
 BENCHMARKS = Path(__file__).parents[1]
-sys.path += [str(BENCHMARKS), str(BENCHMARKS / "cost")]
-SEEDS, RECORDED = 3, 120
+sys.path.append(str(BENCHMARKS / "cost"))
+SEEDS = 3
 FEWER, FASTER, SLOWER = 1 / 3, 0.03, 0.01
 """The bar: a third fewer measurements for the same time, or 3% faster; and no workload over 1% slower."""
 
@@ -101,17 +98,41 @@ class KeptWorkload:
 
     def space(self, chance):
         """The search starts from a variant that is drawn at random."""
-        settings = [dict(each.program.parameters) for each in self.timed]
-        first, source = chance.choice(settings), f"# {self.name}\n"
-        values = {name: [*dict.fromkeys([first[name], *(each[name] for each in settings)])] for name in first}
+        source = f"# {self.name}\n"
+        candidates = self._settings(source, range(len(self.timed)), chance.choice(self.timed))
+        return self._space({"seed": {"source": source, "proposer": "seed"}}, candidates)
+
+    def _space(self, settings, candidates):
+        return Space(self.name, Setup(find_contract("matmul", local_gpu=False)), settings, candidates)
+
+    def _settings(self, source, places, start):
+        """The variants at these places, as settings of one source whose defaults are those of `start`."""
+        settings, first = {at: dict(self.timed[at].program.parameters) for at in places}, dict(start.program.parameters)
+        values = {name: [*dict.fromkeys([first[name], *(each[name] for each in settings.values())])] for name in first}
         choices, candidates = {name: own for name, own in values.items() if len(own) > 1}, {}
-        for chosen, timed, found, family in zip(settings, self.timed, self._estimates, self._families, strict=True):
+        for place, chosen in settings.items():
+            timed, family = self.timed[place], self._families[place]
             positions = {name: at for name in choices if (at := choices[name].index(chosen[name]))}
-            hints = [Finding("verify", hint.cause, hint.message, "hint") for hint in found.hints]
+            hints = [Finding("verify", hint.cause, hint.message, "hint") for hint in self._estimates[place].hints]
             screening = Screening("passed", hints, [], "seed", choices, family, bottleneck=timed.bottleneck)
             candidates[Candidate(source, parameters=positions).key] = Recorded(screening, timed.features, timed)
-        seed = {"source": source, "proposer": "seed"}
-        return Space(self.name, Setup(find_contract("matmul", local_gpu=False)), {"seed": seed}, candidates)
+        return candidates
+
+
+class KeptFunction(KeptWorkload):
+    """A PyTorch function's generated schedules and their settings. It is a family of its own."""
+
+    def __init__(self, rows):
+        super().__init__(rows[0].workload, rows)
+        self.timed = [replace(each, source=row.variant.split()[0]) for each, row in zip(self.timed, rows, strict=True)]
+
+    def space(self, chance):
+        """The search starts from the schedules' defaults, as `cake.optimize` does."""
+        seeds, candidates = [], {}
+        for own in grouped(self.timed, lambda each: each.source):
+            seeds.append({"source": f"# {own[0].source}\n", "proposer": "generator"})
+            candidates |= self._settings(seeds[-1]["source"], map(self.timed.index, own), own[0])
+        return self._space({"seeds": seeds}, candidates)
 
 
 def kept_recordings():
@@ -219,40 +240,17 @@ def summary(results):
     return cells, (fewer >= FEWER or faster >= FASTER) and worst <= SLOWER
 
 
-def record(folder, names):
-    """A wide search of each function with nothing learned, after which every valid candidate is timed."""
-    from operators import FUNCTIONS, case
-
-    from cake.frontends.optimize import Derivation
-
-    for name in names or FUNCTIONS:
-        contract = Derivation(*case(name, "cuda" if gpu_available() else "cpu")).write(folder / name)
-        limits = dict.fromkeys(("candidates", "plateau", "measured"), RECORDED)
-        evolve_workload(str(contract), limits, folder=folder / name, resume=True, harness=NONE)
-        with open_pool(None) as (pool, gpu):
-            if gpu:
-                run_queues([Run(folder / name)], pool, lambda _: None)
-        entries = Run(folder / name).entries()
-        print(
-            f"{name}: {sum(bool(each.time_us) for each in entries)} of {len(entries)} candidates are timed", flush=True
-        )
-
-
 def main():
+    from unseen import recorded
+
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("action", choices=["record", "replay"])
-    parser.add_argument("folder", nargs="?", type=Path, metavar="DIR")
-    parser.add_argument("names", nargs="*", metavar="NAME")
-    options = parser.parse_args()
-    if options.action == "record":
-        record(options.folder or parser.error("name a folder for the recording"), options.names)
-    elif not options.folder:
+    parser.add_argument("times", nargs="?", type=Path, metavar="TIMES")
+    if not (times := parser.parse_args().times):
         replay(list(kept_recordings()))
+    elif len(functions := grouped(recorded(times)[0], lambda each: each.workload)) < 2:
+        parser.error(f"{times} has the times of fewer than two functions")
     else:
-        runs = [RecordedRun(path.parent) for path in sorted(options.folder.glob("*/run.sqlite"))]
-        if len(runs := [each for each in runs if each.timed]) < 2:
-            parser.error(f"{options.folder} has fewer than two runs with measured times")
-        replay(runs)
+        replay([*map(KeptFunction, functions)])
 
 
 if __name__ == "__main__":
