@@ -10,16 +10,18 @@ import sys
 import tempfile
 import time
 from functools import partial
+from itertools import product
 from unittest import mock
 
 import cake
 from cake import kernels
 from cake.dispatch import catalog
+from cake.kernels.gemm import choice
 from cake.measure.timing import host_time, torch_has_gpu
 from cake.runtime.compiler import compile_program
 from cake.runtime.device import current_device
 
-SIZES, LAYERS = range(100, 4088, 83), 32
+SIZES, LAYERS = range(1001, 1400, 13), 32
 
 
 def seconds(work, repeats):
@@ -66,7 +68,8 @@ def serving_calls(device="cuda"):
     q, table = packed[None].swapaxes(1, 2), zeros(8, 4096, dtype=torch.int32)
     return {
         "linear": lambda n: partial(kernels.linear, x[:n], weight),
-        "matmul": lambda n: partial(kernels.matmul, x[: n + 8], weight),
+        "linear, up to 32 rows": lambda n: partial(kernels.linear, x[: 1 + n % 32], weight),
+        "matmul": lambda n: partial(kernels.matmul, x[:n], weight),
         "attention, prefill": lambda n: partial(
             kernels.attention, q[:, :, :n], q[:, :8, :n], q[:, 8:16, :n], causal=True
         ),
@@ -84,9 +87,19 @@ def serving_calls(device="cuda"):
     }
 
 
+def compile_for(calls):
+    cake.compile_ahead(lambda pair: pair[0](pair[1])(), product(calls.values(), SIZES))
+
+
+def forget_tilings():
+    """Compiling ahead has already chosen them, which a caller who does not compile ahead pays for at each size."""
+    for each in vars(choice).values():
+        getattr(each, "cache_clear", tuple)()
+
+
 def step_times(call_at, synchronize):
     """For each of a step's calls, one a layer, its median microseconds over sizes that were never seen before."""
-    cake.compile_ahead(lambda size: call_at(size)(), [*SIZES] * (call_at(SIZES[0]).func.__module__ != "torch"))
+    forget_tilings()
     samples = []
     for size in SIZES:
         call = call_at(size)
@@ -110,7 +123,8 @@ def main():
         for name, call in library_calls().items():
             call()
             print(f"host time of {name}: {host_time(call):.1f} us ({current_device().name})")
-        report_steps(serving_calls(), current_device().synchronize)
+        compile_for(calls := serving_calls())
+        report_steps(calls, current_device().synchronize)
     else:
         print("host time of a call: not measured, for want of torch with a GPU")
     for name in ("kmeans-assign", "matmul"):

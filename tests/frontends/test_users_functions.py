@@ -10,6 +10,7 @@ import cake
 from cake.dispatch import loading
 from cake.evolve.contracts import find_contract
 from cake.evolve.evaluate.screening import simulate_cases
+from cake.runtime.replay import HOT_CALLS
 from cake.verify import check
 
 torch = pytest.importorskip("torch")
@@ -53,6 +54,6 @@ def test_the_drop_in_is_right_on_a_gpu(name, tmp_path):
     function, inputs = case(name, "cuda", small=False)
     fast = cake.optimize(function, *inputs, budget=1, run=tmp_path)
     workload = find_contract(str(tmp_path / "contract.py")).workload
-    for _ in range(3):  # The third call is replayed.
+    for _ in range(HOT_CALLS + 1):  # The last call is replayed.
         tensors = DEFINED["arguments_of"](workload.reference, function, inputs)
         assert DEFINED["error_of"](workload, tensors, partial(fast, *inputs)) <= 1

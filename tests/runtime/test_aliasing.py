@@ -7,6 +7,7 @@ import pytest
 import cake
 from cake.runtime import arrays
 from cake.runtime.memory import DeviceArray
+from cake.runtime.replay import HOT_CALLS
 
 
 def test_autograd_refuses_a_saved_tensor_that_a_schedule_overwrote(toys):
@@ -24,7 +25,7 @@ def test_every_launch_and_replay_counts_as_a_write(fake, torch_on_fake, toys):
         toys.axpy(x, None, out[:4], 2.0)
 
     x, out = torch_on_fake.ones(4), torch_on_fake.ones(8)
-    for count in range(1, 5):
+    for count in range(1, HOT_CALLS + 3):
         double_into(x, out)
         assert (x._version, out._version) == (0, count)
 

@@ -70,6 +70,7 @@ def test_a_later_shape_is_checked_as_the_first_was(fake, torch_on_fake, toys):
         ((ones(40), None, ones(1).expand(40), 2.0), ValueError, "broadcast"),
         ((ones(80)[::2], None, ones(40), 2.0), ValueError, "must have strides"),
         ((ones(40).requires_grad_(), None, ones(40), 2.0), ValueError, "requires a gradient"),
+        ((ones(5, 8), None, ones(40), 2.0), ValueError, "must have shape"),
         ((ones(40).half(), None, ones(40).int(), 2.0), (TypeError, ValueError), "must be"),
         (((both := ones(44))[:40], None, both[4:], 2.0), ValueError, "shares memory"),
     ]:

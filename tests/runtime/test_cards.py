@@ -11,7 +11,7 @@ from cake import e4m3
 from cake.dispatch import catalog
 from cake.dispatch.table import Table
 from cake.kernels import linear
-from cake.runtime import nvrtc, plan
+from cake.runtime import nvrtc, tensor_map
 from cake.runtime.device import current_device, present_target
 from cake.runtime.driver import DeviceError
 from cake.targets import TARGETS, target_named
@@ -88,11 +88,8 @@ def test_a_small_tensors_map_is_mended_on_blackwell(fake, toys, capability, vers
 
     fake.capability, fake.version = capability, version
     declared = lower(toys.copy_rows.trace()).entries[0].parameters[0]
-    slot = plan.MapSlot(
-        plan.MapForm(declared, current_device()), (64, rows), (size := declared.tensor.dtype.size, 64 * size), 0
-    )
-    slot.point_at(4096)
-    assert int.from_bytes(slot.storage.raw[8:16], "little") == (0 if cleared else 1 << 21)
+    encoded = tensor_map.MapSlot(declared, current_device()).encode(4096, (64, rows, 64 * declared.tensor.dtype.size))
+    assert int.from_bytes(encoded[8:16], "little") == (0 if cleared else 1 << 21)
 
 
 def test_a_target_may_be_named_without_its_letter():

@@ -8,13 +8,15 @@ from functools import partial
 import ml_dtypes
 import numpy as np
 import pytest
+from stand_in_driver import forget_plans
 
+from cake import kernels
 from cake.codegen.abi import TensorMap
 from cake.measure import timing
-from cake.runtime import arrays, plan
+from cake.runtime import arrays, replay, tensor_map
 from cake.runtime.compiler import compile_program
 from cake.runtime.driver import DeviceError
-from cake.runtime.executable import Executable
+from cake.runtime.executable import RECORDING, Executable
 from cake.runtime.forking import map_forked
 from cake.runtime.memory import DeviceArray
 from cake.runtime.schedule import Repeated
@@ -109,7 +111,7 @@ def test_tensor_maps_list_axes_innermost_first_and_are_kept_by_address(fake, toy
 
 
 def test_the_tensor_maps_kept_are_bounded(fake, toys, monkeypatch):
-    monkeypatch.setattr(plan, "MAPS_KEPT", 4)
+    monkeypatch.setattr(tensor_map, "MAPS_KEPT", 4)
     x, out = empty(20, 64, dtype=BF16), empty(2, 64, dtype=BF16)
     for row in [*range(10)] * 2:
         toys.copy_rows(x[row : row + 2], out)
@@ -131,6 +133,30 @@ def test_a_misaligned_address_is_refused_and_leaves_the_plan_sound(fake, toys):
         toys.copy_rows(x[:, 1:65], out)
     toys.copy_rows(x[:, :64], out)
     assert [passed(fake, launch)["x"] for launch in fake.launches] == [x.address] * 2
+
+
+def test_shapes_that_take_turns_each_launch_with_their_own_grid_and_maps(fake, toys):
+    x, out, seen = empty(100, 64, dtype=BF16), empty(100, 64, dtype=BF16), []
+    fake.on_launch = lambda launch: seen.append(launch.grid[0])
+    for rows in (10, 70, 10, 100, 70):
+        toys.copy_rows(x[:rows], out[:rows])
+    assert seen == [1, 3, 1, 4, 3]
+    assert [each["shape"][1] for each in fake.encoded] == [10, 10, 70, 70, 100, 100]
+
+
+def test_a_weights_tensor_map_is_shared_by_shapes(fake, torch_on_fake):
+    forget_plans()
+    x, weight = (torch_on_fake.empty(256, 256, dtype=torch_on_fake.bfloat16) for _ in range(2))
+    for rows in (201, 202, 203):
+        kernels.linear(x[:rows], weight)
+    assert [each["address"] for each in fake.encoded].count(weight.data_ptr()) == 1
+
+
+@pytest.mark.parametrize("alpha", [3, np.float32(0.1), -0.0, float("inf"), 1e300])
+@np.errstate(over="ignore")
+def test_a_scalar_is_rounded_to_its_type(fake, toys, alpha):
+    toys.axpy(empty(4), None, empty(4), alpha)
+    assert passed(fake, fake.launches[0])["alpha"] == np.float32(alpha).view(np.uint32)
 
 
 def test_threads_never_launch_with_each_others_arguments(fake, toys):
@@ -158,7 +184,8 @@ def test_the_first_call_with_a_new_class_of_tensor_passes_its_address(fake, torc
     assert (passed(fake, fake.launches[0])["x"], fake.launches[0].stream) == (x.data_ptr(), 77)
 
 
-def test_a_replayed_function_launches_on_each_calls_own_tensors(fake, torch_on_fake, toys):
+def test_a_replayed_function_launches_on_each_calls_own_tensors(fake, torch_on_fake, toys, monkeypatch):
+    monkeypatch.setattr(replay, "HOT_CALLS", 2)
     ran = []
 
     @arrays.replayed
@@ -180,7 +207,8 @@ def test_a_replayed_function_launches_on_each_calls_own_tensors(fake, torch_on_f
         doubled(tensors[0].requires_grad_(), tensors[1])
 
 
-def test_replays_survive_changes_of_shape_and_of_mode(fake, torch_on_fake, toys):
+def test_replays_survive_changes_of_shape_and_of_mode(fake, torch_on_fake, toys, monkeypatch):
+    monkeypatch.setattr(replay, "HOT_CALLS", 2)
     torch, ran = torch_on_fake, []
 
     @arrays.replayed
@@ -204,6 +232,21 @@ def test_replays_survive_changes_of_shape_and_of_mode(fake, torch_on_fake, toys)
         scaled(weight)
     with pytest.raises(TypeError, match=r"scaled\(\) got an unexpected keyword argument 'beta'"):
         scaled(weight, beta=1)
+
+
+def test_a_shape_is_recorded_only_once_it_is_hot(fake, torch_on_fake, toys):
+    recorded = []
+
+    @arrays.replayed
+    def doubled(x, out):
+        recorded.append(RECORDING.get() is not None)
+        toys.axpy(x, None, out, 2.0)
+
+    x, out = torch_on_fake.ones(2, 8)
+    arrays.check(x=x)
+    for _ in range(replay.HOT_CALLS + 2):
+        doubled(x, out)
+    assert recorded == [False] * (replay.HOT_CALLS - 1) + [True] and len(fake.launches) == replay.HOT_CALLS + 2
 
 
 def test_a_failed_launch_raises(fake, toys):

@@ -8,6 +8,7 @@ import cake
 from cake.measure import timing
 from cake.runtime import arrays
 from cake.runtime.executable import Executable
+from cake.runtime.replay import HOT_CALLS
 
 pytestmark = pytest.mark.gpu
 
@@ -134,8 +135,9 @@ def test_a_replayed_function_stops_running_its_python(torch, toys):
         return torch.allclose(scaled_sum(x, y, alpha=2.0), 2 * x + y[1].reshape(8, 8))
 
     arrays.check(x=counting(torch))
-    assert all(agrees(torch.randn(8, 8, device="cuda")) for _ in range(4)) and len(calls) == 2
-    assert all(agrees(torch.randn(8, 8, device="cuda").T) for _ in range(3)) and len(calls) == 5
+    assert all(agrees(torch.randn(8, 8, device="cuda")) for _ in range(HOT_CALLS + 2)) and len(calls) == HOT_CALLS
+    assert all(agrees(torch.randn(8, 8, device="cuda").T) for _ in range(HOT_CALLS + 1))
+    assert len(calls) == 2 * HOT_CALLS + 1
 
 
 def test_a_torch_op_under_compile_and_a_graph(torch, toys):

@@ -16,7 +16,7 @@ from cake.ir.expr import SMS, Apply, Cast, Const, Expr, Symbol
 from cake.ir.launch import launch_requirements
 from cake.ir.ops import OPS
 from cake.ir.resources import Tensor
-from cake.runtime.plan import MAP_SWIZZLES, MAP_TYPES
+from cake.runtime.tensor_map import MAP_SWIZZLES, MAP_TYPES
 
 _HOST_OPS = {
     "floordiv": "host::floor_div({0}, {1})",

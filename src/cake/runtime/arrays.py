@@ -13,6 +13,7 @@ A function of many launches keeps host arrays on the GPU in between: `given = ar
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,8 +23,8 @@ from array_api_compat import array_namespace
 from cake.ir.dtypes import DType
 from cake.runtime.device import chosen_device, current_device, device_at, simulated_target
 from cake.runtime.executable import describe_place, refuse_gradient
-from cake.runtime.kinds import OWN, dtype_of, kind_of
-from cake.runtime.memory import DeviceArray, is_dense
+from cake.runtime.kinds import KINDS, OWN, dtype_of, kind_of
+from cake.runtime.memory import DeviceArray
 from cake.runtime.replay import replayed
 from cake.targets import TARGETS, Target
 
@@ -62,15 +63,19 @@ ALIGNMENT = 16
 
 def check(**named: Any) -> None:
     """Raise unless all that are not None are arrays of one kind, on one device, and need no gradient."""
-    first = None
+    first, wanted = "", None
     for name, array in named.items():
-        if array is not None:
+        if array is None:
+            continue
+        kind = KINDS.get(type(array)) or kind_of(array, f"`{name}`")
+        if kind.needs_gradient(array):
             refuse_gradient(name, array)
-            place = (kind := kind_of(array), kind.gpu(array))
-            first = first or (name, place)
-            if place != first[1]:
-                problem = ValueError if kind is first[1][0] else TypeError
-                raise problem(f"`{name}` is {describe_place(*place)}, but `{first[0]}` is {describe_place(*first[1])}")
+        place = kind, kind.gpu(array)
+        if wanted is None:
+            first, wanted = name, place
+        elif place != wanted:
+            problem = ValueError if kind is wanted[0] else TypeError
+            raise problem(f"`{name}` is {describe_place(*place)}, but `{first}` is {describe_place(*wanted)}")
 
 
 def expect(name: str, array: Any, shape: Sequence[int], *dtypes: DType) -> None:
@@ -109,16 +114,21 @@ def on_gpu(array: Any) -> bool:
 
 
 def is_contiguous(array: Any) -> bool:
-    return is_dense(array.shape, strides(array))
+    return kind_of(array).is_contiguous(array)
 
 
 def is_aligned(array: Any) -> bool:
     """Whether TMA can address it: adjacent elements in each row, and every row at a multiple of 16 bytes."""
-    shape, steps, unit = array.shape, strides(array), ALIGNMENT // dtype_of(array).size
-    for axis in range(len(steps) - 1):
-        if (steps[axis] <= 0 or steps[axis] % unit) and shape[axis] > 1:
+    *outer, last = steps = kind_of(array).strides(array)
+    unit = ALIGNMENT // array.dtype.itemsize
+    if last != 1 or math.gcd(*outer) % unit or min(steps) <= 0:
+        # An axis of one element may have any stride.
+        *sizes, width = array.shape
+        if (last != 1 and width > 1) or any(
+            size > 1 and (step <= 0 or step % unit) for size, step in zip(sizes, outer, strict=True)
+        ):
             return False
-    return (steps[-1] == 1 or shape[-1] <= 1) and starts_aligned(array)
+    return starts_aligned(array)
 
 
 def contiguous(array: Any) -> Any:
@@ -204,7 +214,7 @@ def target(like: Any) -> Target:
 
 def starts_aligned(array: Any) -> bool:
     kind = kind_of(array)
-    return kind.gpu(array) is None or kind.address(array) % ALIGNMENT == 0
+    return kind.address(array) % ALIGNMENT == 0 or kind.gpu(array) is None
 
 
 def _padded_copy(array: Any) -> Any:

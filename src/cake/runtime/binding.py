@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 from cake.ir.expr import SMS, Expr, Symbol
@@ -21,9 +22,16 @@ def binder(program: Program) -> Callable[[Sequence[Any], int], Symbols]:
             symbols = accept(geometry, sm_count)
         except (KeyError, ValueError):  # No tensor gives a dimension, or one has another rank.
             symbols = None
-        return symbols or bind(program, geometry, sm_count)
+        return symbols or bind(program, [*map(usable, geometry)], sm_count)
 
     return bound
+
+
+def usable(given: Any) -> Any:
+    """An empty array may come with any strides. They are never used, so give it some that alignment accepts."""
+    if isinstance(given, tuple) and 0 in given[0]:
+        return given[0], (*[16] * (len(given[0]) - 1), 1)
+    return given
 
 
 def _acceptance(program: Program) -> Callable[[Sequence[Any], int], Symbols | None]:
@@ -31,7 +39,8 @@ def _acceptance(program: Program) -> Callable[[Sequence[Any], int], Symbols | No
     axes: list[tuple[str, str, Expr, Expr]] = []
     for at, declared in enumerate(program.arguments):
         if not isinstance(declared, Tensor):
-            exact[declared.name] = f"{code.constant(scalar_value)}({code.constant(declared)}, geometry[{at}])"
+            convert = lru_cache(64, typed=True)(partial(scalar_value, declared))
+            exact[declared.name] = code.local(f"{code.constant(convert)}(geometry[{at}])")
             continue
         sizes, steps = ([f"{stem}{at}_{axis}" for axis in range(len(declared.shape))] for stem in ("size", "step"))
         code.lines.append(f"{as_tuple(sizes)}, {as_tuple(steps)} = geometry[{at}]")
@@ -43,15 +52,18 @@ def _acceptance(program: Program) -> Callable[[Sequence[Any], int], Symbols | No
                 lines.setdefault(line[0].name, f"max(0, ({size} - {line[2]}) // {line[1]})")
         for size, step, stride in zip(sizes, steps, declared.strides, strict=True):
             if isinstance(stride, Symbol):
-                exact.setdefault(stride.name, f"{step} * ({size} > 1)")
-    code.lines.append(f"symbols = {{{', '.join(f'{name!r}: {text}' for name, text in (lines | exact).items())}}}")
-    holds = [
-        f"{code.value(extent)} == {size} < {2**31} and ({size} < 2 or {code.value(stride)} == {step} >= 0)"
-        for size, step, extent, stride in axes
-    ]
+                exact.setdefault(stride.name, code.local(f"{step} if {size} > 1 else 0"))
+    found = {name: code.local(text) for name, text in lines.items() if name not in exact} | exact
+    code.lines.append(f"symbols = {{{', '.join(f'{name!r}: {local}' for name, local in found.items())}}}")
+    code.names |= {f"symbols[{name!r}]": local for name, local in found.items()}
+    holds = []
+    for size, step, extent, stride in axes:
+        holds.append(f"{size} < {2**31}" if code.value(extent) == size else f"{code.value(extent)} == {size} < {2**31}")
+        is_free = (wanted := code.value(stride)) == code.names.get(f"{step} if {size} > 1 else 0")
+        holds.append(f"{wanted} >= 0" if is_free else f"({wanted} == {step} >= 0 or {size} < 2)")
     holds += [code.value(requirement.condition) for requirement in launch_requirements(program)]
     for kernel in program.kernels:
         holds += [f"0 <= {code.value(size)} <= {most}" for size, most in zip(kernel.grid, GRID_LIMITS, strict=True)]
-        holds.append(f"{code.value(kernel.grid[0])} % {kernel.cluster} == 0")
+        holds += [f"{code.value(kernel.grid[0])} % {kernel.cluster} == 0"] * (kernel.cluster > 1)
     code.lines.append(f"if {' and '.join(dict.fromkeys(holds)) or True}: return symbols")
     return code.define("accept(geometry, sm_count)")

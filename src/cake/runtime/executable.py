@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -15,16 +16,16 @@ from cake.ir.launch import Geometry, Symbols, bind, launch_requirements, scalar_
 from cake.ir.node import find
 from cake.ir.program import Program
 from cake.ir.resources import Tensor
-from cake.runtime.binding import binder
+from cake.runtime.binding import binder, usable
 from cake.runtime.compiler import Compiled, compile_program, require_well_formed
 from cake.runtime.device import chosen_device, current_device, device_at
-from cake.runtime.kinds import KINDS, NUMPY, OWN, Kind, dtype_of, fingerprint, kind_of, mark_written
+from cake.runtime.kinds import NUMPY, OWN, Kind, dtype_of, fingerprint, kind_of, mark_written
 from cake.runtime.memory import DeviceArray
 from cake.runtime.overlap import InPlace, Overlaps
-from cake.runtime.plan import Loaded, Plan
+from cake.runtime.plan import Loaded, Runner
 
-Runner = Callable[[list[Any]], None]
-Planner = Callable[[Sequence[Any]], Runner]
+Planner = Callable[[list[Any], list[Any]], Runner]
+"""It takes the geometry and the values of `fingerprint`."""
 PLANS_KEPT = 4096
 RECORDING: ContextVar[Any] = ContextVar("recording", default=None)
 """Set while `replayed` watches a call. It must hear of every launch."""
@@ -82,8 +83,8 @@ class Executable:
         self._runners: dict[tuple[Any, ...], Runner] = {}
 
     def __call__(self, *arguments: Any) -> None:
-        key, values = fingerprint(arguments)
-        runner = self._runners.get(tuple(key))
+        form, geometry, values = fingerprint(arguments)
+        runner = self._runners.get((*form, *geometry))
         if runner and RECORDING.get() is None:
             runner(values)
         elif chosen_device() == "sim":
@@ -124,15 +125,15 @@ class Executable:
             bind(self._outline, self._geometry(arguments), device.sm_count)
         copies = {identity: DeviceArray.of(host, device) for identity, host in hosts.items()}
         given = [copies.get(id(item), item) for item in arguments]
-        self.runner(given)(fingerprint(given)[1])
+        self.runner(given)(fingerprint(given)[2])
         for array in self._written(arrays):
             if id(array) in copies:
                 np.copyto(hosts[id(array)], copies[id(array)].numpy())
 
     def runner(self, arguments: Sequence[Any]) -> Runner:
         """For arrays on a GPU: a function that launches on the values of any arguments with this fingerprint."""
-        planner, key = self.planner(arguments), tuple(fingerprint(arguments)[0])
-        return self._runners.get(key) or remember(self._runners, key, planner(arguments))
+        planner, (form, geometry, values) = self.planner(arguments), fingerprint(arguments)
+        return self._runners.get(key := (*form, *geometry)) or remember(self._runners, key, planner(geometry, values))
 
     def planner(self, arguments: Sequence[Any]) -> Planner:
         """What makes the runners for arguments that differ from these only in their shapes, strides and values."""
@@ -140,35 +141,29 @@ class Executable:
         device = current_device() if gpu is None else device_at(gpu)
         device.choose_target([self.program.target], self.program.name)
         streams, declared = (OWN if gpu is None else kind).streams(device.index), self.program.arguments
-        kinds = [KINDS.get(type(each)) for each in arguments]
         scalars = [at for at, each in enumerate(declared) if isinstance(each, Symbol)]
         sizing = [at for at in scalars if declared[at] in self._sizing_symbols]
+        sizing_of = itemgetter(*sizing) if sizing else None
 
-        def plan(geometry: Sequence[Any]) -> Runner:
-            symbols = self._bind(geometry, device.sm_count)
-            if device.index not in self._loaded:
-                self._loaded[device.index] = Loaded(self.compiled.lowered, self.compiled.cubin, device)
-            return Plan(self._loaded[device.index], symbols, streams, self._overlaps.check_for(geometry)).run
-
-        def runner(given: Sequence[Any]) -> Runner:
-            geometry = [_geometry_of(item, kind) if kind else item for item, kind in zip(given, kinds, strict=True)]
+        def plan(geometry: list[Any], values: list[Any]) -> Runner:
+            geometry = geometry.copy()
+            for at in scalars:
+                geometry[at] = values[at]
             for at in self._written_places:
                 if 0 in geometry[at][1]:
-                    self._checked(given)
-            if not sizing:
-                return plan(geometry)
-            plans = {tuple([geometry[at] for at in sizing]): plan(geometry)}
+                    _require_writable(declared[at], *geometry[at])
+            symbols = self._bind(geometry, device.sm_count)
+            if device.index not in self._loaded:
+                self._loaded[device.index] = Loaded(self.compiled.lowered, self.compiled.cubin, device, self._overlaps)
+            return self._loaded[device.index].plan(symbols, streams, geometry)
 
-            def run_by_scalars(values: list[Any]) -> None:
-                chosen = tuple([values[at] for at in sizing])
-                if not (run := plans.get(chosen)):
-                    sized = [values[at] if at in scalars else each for at, each in enumerate(geometry)]
-                    run = remember(plans, chosen, plan(sized))
-                run(values)
+        if not sizing_of:
+            return plan
 
-            return run_by_scalars
+        def run_by_scalars(plans: dict[Any, Runner], geometry: list[Any], values: list[Any]) -> None:
+            (plans.get(chosen := sizing_of(values)) or remember(plans, chosen, plan(geometry, values)))(values)
 
-        return runner
+        return lambda geometry, values: partial(run_by_scalars, {sizing_of(values): plan(geometry, values)}, geometry)
 
     @cached_property
     def _bind(self) -> Callable[[Sequence[Any], int], Symbols]:
@@ -204,14 +199,10 @@ class Executable:
             if dtype_of(given).storage != declared.dtype.storage:
                 raise TypeError(f"`{declared}` must be {declared.dtype}, not {dtype_of(given)}")
             if declared.usage != "in":
-                broadcast = any(
-                    size > 1 and not stride for size, stride in zip(given.shape, kind.strides(given), strict=True)
-                )
-                if not kind.writable(given) or (broadcast and 0 not in given.shape):
-                    raise ValueError(f"`{declared}` is written to, so it cannot be read-only or broadcast")
+                _require_writable(declared, given.shape, kind.strides(given), kind.writable(given))
             arrays[declared.name] = given
         locate(arrays)
-        self._overlaps.check_for(self._geometry(arguments))(fingerprint(arguments)[1])
+        self._overlaps.check(self._geometry(arguments), fingerprint(arguments)[2])
         return arrays
 
     def _written(self, arrays: dict[str, Any]) -> list[Any]:
@@ -219,7 +210,7 @@ class Executable:
 
     def _geometry(self, arguments: Sequence[Any]) -> list[Geometry | int | float]:
         return [
-            _geometry_of(given, kind_of(given)) if isinstance(declared, Tensor) else given
+            usable((tuple(given.shape), kind_of(given).strides(given))) if isinstance(declared, Tensor) else given
             for declared, given in zip(self.program.arguments, arguments, strict=True)
         ]
 
@@ -229,7 +220,7 @@ def _abandon_recording() -> None:
         recording.abandon()
 
 
-def _geometry_of(array: Any, kind: Kind) -> Geometry:
-    """An empty array may come with any strides. They are never used, so give it some that alignment accepts."""
-    shape = tuple(array.shape)
-    return shape, (*[16] * (len(shape) - 1), 1) if 0 in shape else kind.strides(array)
+def _require_writable(declared: object, shape: Sequence[int], strides: Sequence[int], writable: bool = True) -> None:
+    broadcast = 0 not in shape and any(size > 1 and not stride for size, stride in zip(shape, strides, strict=False))
+    if broadcast or not writable:
+        raise ValueError(f"`{declared}` is written to, so it cannot be read-only or broadcast")

@@ -38,6 +38,9 @@ class Kind:
     def address(self, array: Any) -> int:
         return array.ctypes.data
 
+    def is_contiguous(self, array: Any) -> bool:
+        return memory.is_dense(array.shape, self.strides(array))
+
     def gpu(self, array: Any) -> int | None:
         """The index of the GPU that holds it."""
         return None
@@ -117,6 +120,9 @@ class TorchKind(Kind):
 
     def address(self, array: Any) -> int:
         return array.data_ptr()
+
+    def is_contiguous(self, array: Any) -> bool:
+        return array.is_contiguous()
 
     def gpu(self, array: Any) -> int | None:
         if array.is_cuda:
@@ -275,34 +281,30 @@ def dtype_of(array: Any) -> DType:
     return _DTYPES.get(array.dtype) or _DTYPES.setdefault(array.dtype, dtype_named(str(array.dtype)))
 
 
-def fingerprint(arguments: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-    """All that the checks and a launch plan depend on; and what may change under one plan: addresses and scalars."""
-    key: list[Any] = []
+def fingerprint(arguments: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+    """The arguments' form, which chooses a program; their geometry, which chooses a plan; and their values.
+
+    The geometry has an array's shape and strides, a scalar's class, and None for what is absent. The values are the
+    addresses and scalars, which may change under one plan.
+    """
+    form: list[Any] = []
+    geometry: list[Any] = []
     values: list[Any] = []
     for item in arguments:
         cls = type(item)
         if cls in TORCH_CLASSES:
-            key += (
-                item.shape,
-                item.stride(),
-                item.dtype,
-                item.get_device(),
-                item.requires_grad and KINDS[cls].needs_gradient(item),
-            )
+            form.append((item.dtype, item.get_device(), item.requires_grad and KINDS[cls].needs_gradient(item)))
+            geometry.append((item.shape, item.stride()))
             values.append(item.data_ptr())
         elif item is None:
-            key.append(None)
-        elif cls in KINDS:
-            kind = KINDS[cls]
-            key += cls, item.shape, item.strides, item.dtype, kind.gpu(item)
+            form.append(None)
+            geometry.append(None)
+        elif kind := KINDS.get(cls):
+            form.append((cls, item.dtype, kind.gpu(item)))
+            geometry.append((item.shape, kind.strides(item)))
             values.append(kind.address(item))
         else:
-            key.append(cls)
+            form.append(cls)
+            geometry.append(cls)
             values.append(item)
-    return key, values
-
-
-def form_of(item: Any) -> Any:
-    """An argument's fingerprint, without its extents and strides."""
-    kind = KINDS.get(cls := type(item))
-    return (cls, item.dtype, item.ndim, kind.gpu(item), kind.needs_gradient(item)) if kind else cls
+    return form, geometry, values

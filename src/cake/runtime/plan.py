@@ -1,142 +1,180 @@
-"""A program's launches for one set of shapes, built once. A call only rewrites the addresses that have changed."""
+"""Launching a compiled program. Its parameters have one home for all shapes, so a shape's plan is only some numbers."""
 
 from __future__ import annotations
 
-import ctypes
+import struct
 import threading
 from collections.abc import Callable, Sequence
-from ctypes import addressof, byref, c_uint32, c_uint64, c_void_p
-from itertools import compress, count
-from operator import ne
+from ctypes import addressof, byref, c_uint64, c_void_p
+from functools import lru_cache, partial
 from typing import Any
 
-from cake.codegen.abi import Entry, Lowered, TensorMap
+from cake.codegen.abi import Lowered, TensorMap
 from cake.ir.expr import Symbol
-from cake.ir.launch import Symbols, scalar_value, shape_of
+from cake.ir.launch import Symbols, scalar_value
 from cake.ir.program import Kernel
 from cake.ir.resources import Tensor
+from cake.ir.tensor_views import contiguous_strides
 from cake.runtime import driver
 from cake.runtime.device import Device
 from cake.runtime.driver import LaunchAttribute, LaunchConfig
 from cake.runtime.host_code import HostCode, as_tuple
 from cake.runtime.kinds import Streams
-from cake.runtime.memory import span
+from cake.runtime.overlap import Overlaps
+from cake.runtime.tensor_map import UNUSED_STRIDE, MapSlot
 
+Runner = Callable[[list[Any]], None]
+"""It takes an address for each tensor and a value for each scalar, in the program's order."""
 SCRATCH_ALIGNMENT = 256
-MAP_BYTES, MAP_ALIGNMENT = 128, 64
-MAPS_KEPT = 512
-MAP_TYPES = {
-    "u16": 1,
-    "i16": 1,
-    "u32": 2,
-    "i32": 3,
-    "u64": 4,
-    "i64": 5,
-    "f16": 6,
-    "f32": 7,
-    "tf32": 7,
-    "f64": 8,
-    "bf16": 9,
-}
-"""`CUtensorMapDataType`; the one-byte types are all 0."""
-MAP_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
-PROMOTE_128_BYTES = 2
-SMALL_TENSOR_BYTES, LAST_FAULTY_DRIVER = 128 << 10, 13010
-"""On Blackwell, drivers up to this one set bit 85 of a smaller tensor's map wrongly. CUTLASS clears it too."""
-
-_UNSET = object()
-_MapBytes, _MapRoom = ctypes.c_char * MAP_BYTES, ctypes.c_char * (MAP_BYTES + MAP_ALIGNMENT)
-
-
-class MapForm:
-    """What a tensor map has in common at every shape."""
-
-    def __init__(self, declared: TensorMap, device: Device) -> None:
-        self.tensor, self.device, rank = declared.tensor, device, len(declared.box)
-        self.type, self.rank, self.axes = MAP_TYPES.get(self.tensor.dtype.name, 0), rank, c_uint64 * rank
-        box, steps = (c_uint32 * rank)(*declared.box[::-1]), (c_uint32 * rank)(*[1] * rank)
-        self.fixed = (box, steps, 0, MAP_SWIZZLES[declared.swizzle], PROMOTE_128_BYTES, 0)
-        self.driver_is_faulty = device.capability >= (10, 0) and (driver.version() or 0) <= LAST_FAULTY_DRIVER
-        self.encode = driver.library().cuTensorMapEncodeTiled
-
-
-class MapSlot:
-    """A tensor map among a kernel's parameters. Its bytes depend on the address alone, and are kept by it.
-
-    `shape` and `strides`, in bytes, go from the innermost axis outwards, as the driver takes them.
-    """
-
-    def __init__(self, form: MapForm, shape: Sequence[int], strides: Sequence[int], offset: int) -> None:
-        self.form, self.offset, self.fixed_address = form, offset, 0
-        if 0 in shape:
-            shape, self.fixed_address = (1,) * form.rank, form.device.blank + MAP_BYTES * (form.tensor.usage != "in")
-        if 1 in shape:
-            strides = [
-                step if size > 1 else max(16, step + -step % 16) for size, step in zip(shape, strides, strict=True)
-            ]
-        self.shape, self.strides, room = form.axes(), form.axes(), _MapRoom()
-        self.shape[:], self.strides[:-1] = [*shape], [*strides[1:]]
-        self.storage = _MapBytes.from_buffer(room, -addressof(room) % MAP_ALIGNMENT)
-        self.known: dict[int, bytes] = {}
-        self.needs_mending = form.driver_is_faulty and span(shape, strides) < SMALL_TENSOR_BYTES
-
-    def point_at(self, address: int) -> None:
-        known = self.known.get(address)
-        if known:
-            self.storage.raw = known
-            return
-        form, start = self.form, self.fixed_address or address + self.offset
-        if form.encode(self.storage, form.type, form.rank, start, self.shape, self.strides, *form.fixed):
-            shape, strides, box = (tuple(part)[::-1] for part in (self.shape, self.strides, form.fixed[0]))
-            raise ValueError(
-                f"TMA cannot address `{form.tensor}` (shape {shape}, byte strides {strides[1:]}, box {box}): "
-                "its address and strides must be multiples of 16 bytes"
-            )
-        if self.needs_mending:
-            (c_uint64 * 2).from_buffer(self.storage)[1] &= ~(1 << 21)
-        if len(self.known) >= MAPS_KEPT:
-            self.known.clear()
-        self.known[address] = self.storage.raw
+_SCALAR_FORMATS = {"f32": "f", "f64": "d", "i32": "i", "u32": "I", "i64": "q", "u64": "Q"}
 
 
 class Loaded:
-    """A program on a device, and all that its plans share.
+    """A program on a device. Two functions are written out for it: `sizes` for each shape, and `fill` for each call.
 
-    A plan has a 64-bit word for each argument, then for each scratch tensor, then for each dimension or stride.
+    There is a 64-bit word for each argument, then for each scratch tensor, then for each dimension or stride.
     """
 
-    def __init__(self, lowered: Lowered, cubin: bytes, device: Device) -> None:
-        program, module, self.device = lowered.program, device.load(cubin), device
-        parameters = dict.fromkeys(parameter for entry in lowered.entries for parameter in entry.parameters)
-        maps = [each for each in parameters if isinstance(each, TensorMap)]
-        dimensions = [each for each in parameters if isinstance(each, Symbol) and each not in program.arguments]
-        self.items, self.arguments = (*program.arguments, *program.scratch, *dimensions), len(program.arguments)
-        self.alignment = [lowered.alignment.get(each.name, 1) for each in self.items]
-        places = {(isinstance(each, Symbol), each.name): place for place, each in enumerate(self.items)}
-        self.maps = [(places[False, each.tensor.name], MapForm(each, device)) for each in maps]
-        mapped = {place for place, _ in self.maps}
-        self.low_bits = [
-            None if place in mapped or isinstance(each, Symbol) else self.alignment[place] - 1
-            for place, each in enumerate(program.arguments)
-        ] + [None, None]
-        """For a tensor that is only passed as a pointer, the bits that must be clear in its address."""
-        self.entries = [
+    def __init__(self, lowered: Lowered, cubin: bytes, device: Device, overlaps: Overlaps | None = None) -> None:
+        self.lowered, self.program, self.device = lowered, lowered.program, device
+        parameters = dict.fromkeys(each for entry in lowered.entries for each in entry.parameters)
+        self._maps = {each: MapSlot(each, device) for each in parameters if isinstance(each, TensorMap)}
+        self._dimensions = [
+            each for each in parameters if isinstance(each, Symbol) and each not in self.program.arguments
+        ]
+        items = (*self.program.arguments, *self.program.scratch, *self._dimensions)
+        self._places = {(isinstance(each, Symbol), each.name): place for place, each in enumerate(items)}
+        self._words, self._configs = (c_uint64 * len(items))(), [_config(entry.kernel) for entry in lowered.entries]
+        module = device.load(cubin)
+        self._launches = [
             (
                 entry.name,
+                byref(config),
                 device.function(module, entry.name, entry.kernel.shared_bytes, entry.kernel.cluster),
-                _config(entry.kernel),
-                [maps.index(each) for each in entry.parameters if isinstance(each, TensorMap)],
-                [8 * places[isinstance(each, Symbol), each.name] for each in _after_the_maps(entry)],
+                byref((c_void_p * len(entry.parameters))(*map(self._address_of, entry.parameters))),
             )
-            for entry in lowered.entries
+            for entry, config in zip(lowered.entries, self._configs, strict=True)
         ]
-        self.sizes = _sizes(lowered, dimensions, maps)
+        self._sizes, fill = self._write_out(overlaps)
+        self._run = _launcher(device, fill)
+
+    def plan(self, symbols: Symbols, streams: Streams, geometry: Sequence[Any] = ()) -> Runner:
+        """`geometry` has each argument's shape and strides, for a close look at those that may overlap."""
+        return partial(self._run, streams, *self._sizes(symbols, geometry))
+
+    def _address_of(self, parameter: TensorMap | Tensor | Symbol) -> int:
+        if isinstance(parameter, TensorMap):
+            return addressof(self._maps[parameter].storage)
+        return addressof(self._words) + 8 * self._places[isinstance(parameter, Symbol), parameter.name]
+
+    def _write_out(self, overlaps: Overlaps | None) -> tuple[Callable[..., Any], Callable[..., None]]:
+        """`sizes` gives the launches, the bytes of scratch, and the numbers that `fill` needs."""
+        code = _Stages()
+        self._check_addresses(code, overlaps)
+        scratch_bytes = self._fill_words(code)
+        busy = self._fill_launches(code)
+        launches = " + ".join(
+            f"({code.sizes.constant((launch,))} if {condition} else ())"
+            for launch, condition in zip(self._launches, busy, strict=True)
+        )
+        code.sizes.lines.append(f"return {launches or ()}, {scratch_bytes}, {as_tuple(code.kept)}")
+        code.fill.lines.insert(0, f"{as_tuple(code.kept.values())} = sized")
+        items = "".join(f", item{at}" for at in range(len(self.program.arguments)))
+        return code.sizes.define("sizes(symbols, geometry)"), code.fill.define(f"fill(sized, scratch, stream{items})")
+
+    def _check_addresses(self, code: _Stages, overlaps: Overlaps | None) -> None:
+        fill, spans = code.fill, {}
+        for at, tensor in enumerate(self.program.arguments):
+            if isinstance(tensor, Tensor):
+                spans[at] = span = code.keep(_span_bytes(code.sizes, tensor))
+                if (alignment := self.lowered.alignment.get(tensor.name, 1)) > 1:
+                    refuse = fill.constant(partial(_refuse_address, tensor, alignment))
+                    fill.lines.append(f"if item{at} & {alignment - 1} and {span}: {refuse}(item{at})")
+        for a, b in overlaps.pairs if overlaps else ():
+            look = f"{fill.constant(overlaps)}.look_closely({a}, {b}, {code.keep('geometry')}, item{a}, item{b})"
+            fill.lines.append(f"if -{spans[b]} < item{b} - item{a} < {spans[a]}: {look}")
+
+    def _fill_words(self, code: _Stages) -> str:
+        """Gives the bytes of scratch."""
+        fill, sizes, words, end = code.fill, code.sizes, [], "0"
+        for at, each in enumerate(self.program.arguments):
+            is_tensor = isinstance(each, Tensor)
+            words.append(("Q", f"item{at}") if is_tensor else ("8s", f"{fill.constant(_packer(each))}(item{at})"))
+        for at, tensor in enumerate(self.program.scratch, len(words)):
+            fill.lines.append(f"item{at} = scratch + {code.keep(end)}")
+            words.append(("Q", f"item{at}"))
+            size = f"max(1, {_span_bytes(sizes, tensor)}) + {SCRATCH_ALIGNMENT - 1} & {-SCRATCH_ALIGNMENT}"
+            end = sizes.local(f"{end} + ({size})")
+        words += [("q", code.keep(sizes.value(each))) for each in self._dimensions]
+        write = struct.Struct("".join(form for form, _ in words)).pack_into
+        fill.lines.append(f"{fill.constant(write)}({fill.constant(self._words)}, 0, {', '.join(w for _, w in words)})")
+        return end
+
+    def _fill_launches(self, code: _Stages) -> list[str]:
+        """Gives each launch's condition. One with no blocks is left out, and so are its tensor maps."""
+        fill, sizes, entries = code.fill, code.sizes, self.lowered.entries
+        grids = [sizes.values(entry.kernel.grid) for entry in entries]
+        busy = [sizes.local(f"0 not in {sizes.local(grid)}") for grid in grids]
+        write = fill.constant(struct.Struct("3I").pack_into)
+        for config, grid in zip(map(fill.constant, self._configs), grids, strict=True):
+            fill.lines.append(f"{write}({config}, 0, *{code.keep(sizes.local(grid))}); {config}.stream = stream")
+        for declared, slot in self._maps.items():
+            tensor = declared.tensor
+            needed = " or ".join(
+                each for each, entry in zip(busy, entries, strict=True) if declared in entry.parameters
+            )
+            layout, offset = code.keep(f"({needed}) and {_layout(sizes, tensor)}"), sizes.value(tensor.offset)
+            start = f"item{self._places[False, tensor.name]}"
+            start += "" if offset == "(0)" else f" + {code.keep(f'{offset} * {tensor.dtype.size}')}"
+            storage, known, encode = map(fill.constant, (slot.storage, slot.known.get, slot.encode))
+            fill.lines.append(
+                f"if {layout}: {storage}.raw = {known}(({start}, {layout})) or {encode}({start}, {layout})"
+            )
+        return busy
 
 
-def _after_the_maps(entry: Entry) -> list[Tensor | Symbol]:
-    rest = [each for each in entry.parameters if not isinstance(each, TensorMap)]
-    assert entry.parameters[len(entry.parameters) - len(rest) :] == tuple(rest)
-    return rest
+class _Stages:
+    def __init__(self) -> None:
+        self.sizes, self.fill, self.kept = HostCode(), HostCode(), dict[str, str]()
+
+    def keep(self, text: str) -> str:
+        """The name in `fill` of what `sizes` computes."""
+        return self.kept.setdefault(text, f"kept{len(self.kept)}")
+
+
+def _launcher(device: Device, fill: Callable[..., None]) -> Callable[..., None]:
+    """The hot path, as a closure: its names are the cheapest that Python has to look up."""
+    index, context, lock, found = device.index, device.context, threading.Lock(), c_void_p()
+    launch, get_context, found_at = driver.library().cuLaunchKernelEx, driver.library().cuCtxGetCurrent, byref(found)
+    filled = None
+
+    def run(streams: Streams, launches: Sequence[Any], scratch_bytes: int, sized: Any, values: list[Any]) -> None:
+        # The allocator is stream-ordered, so the scratch memory can go back as soon as the launches are queued.
+        nonlocal filled
+        scratch = 0
+        with lock:
+            get_context(found_at)
+            if found.value == context and (not scratch_bytes or streams.selected() == index):
+                stream = streams.current(index)
+                try:
+                    if scratch_bytes:
+                        scratch = streams.allocate(scratch_bytes, stream)
+                    wanted = (sized, scratch, stream, *values)
+                    if wanted != filled:
+                        filled = None  # A value may be refused half-way.
+                        fill(*wanted)
+                        filled = wanted
+                    for name, config, function, parameters in launches:
+                        if status := launch(config, function, parameters, None):
+                            raise driver.failure(status, f"launching `{name}`")
+                    return None
+                finally:
+                    if scratch:
+                        streams.release(scratch)
+        with streams.select(index), device.current():
+            return run(streams, launches, scratch_bytes, sized, values)
+
+    return run
 
 
 def _config(kernel: Kernel) -> LaunchConfig:
@@ -149,135 +187,43 @@ def _config(kernel: Kernel) -> LaunchConfig:
     return config
 
 
-def _sizes(lowered: Lowered, dimensions: Sequence[Symbol], maps: Sequence[TensorMap]) -> Callable[[Symbols], Any]:
-    """From the symbols to a plan's first words, its grids, its maps' geometry and its scratch tensors'."""
-    code, program = HostCode(), lowered.program
+def _span_bytes(code: HostCode, tensor: Tensor) -> str:
+    """From its first byte to its last; none if it is empty."""
+    shape = [*map(code.value, tensor.shape)]
+    if tensor.strides == contiguous_strides(tensor.shape):
+        return code.local(" * ".join([str(tensor.dtype.size), *shape[::-1]]))
+    steps = zip(shape, map(code.value, tensor.strides), strict=True)
+    last = " + ".join(f"({size} - 1) * {stride}" for size, stride in steps)
+    return code.local(f"{' and '.join(shape)} and ({last} + 1) * {tensor.dtype.size}")
 
-    def in_bytes(tensor: Tensor) -> list[str]:
-        strides = [f"{code.value(each)} * {tensor.dtype.size}" for each in tensor.strides[::-1]]
-        return [
-            code.values(tensor.shape[::-1]),
-            as_tuple(strides),
-            f"{code.value(tensor.offset)} * {tensor.dtype.size}",
-        ]
 
-    parts = [
-        as_tuple(["0"] * (len(program.arguments) + len(program.scratch)) + [*map(code.value, dimensions)]),
-        as_tuple(code.values(entry.kernel.grid) for entry in lowered.entries),
-        as_tuple(as_tuple(in_bytes(each.tensor)) for each in maps),
-        as_tuple(
-            as_tuple([code.values(each.shape), code.values(each.strides), str(each.dtype.size)])
-            for each in program.scratch
-        ),
+def _layout(code: HostCode, tensor: Tensor) -> str:
+    shape, strides = ([*map(code.value, part[::-1])] for part in (tensor.shape, tensor.strides))
+    in_bytes = [
+        f"{stride} * {tensor.dtype.size} if {size} > 1 else {UNUSED_STRIDE}"
+        for size, stride in zip(shape, strides, strict=True)
     ]
-    code.lines.append(f"return {as_tuple(parts)}")
-    return code.define("sizes(symbols)")
+    return as_tuple(shape + in_bytes[1:])
 
 
-class Plan:
-    """`run` takes a list of an address for each tensor and a value for each scalar, in the program's order."""
+def _packer(symbol: Any) -> Callable[[Any], bytes]:
+    """From a scalar's value to its bytes."""
 
-    def __init__(
-        self,
-        loaded: Loaded,
-        symbols: Symbols,
-        streams: Streams,
-        check_overlap: Callable[[Sequence[Any]], None] = lambda addresses: None,
-    ) -> None:
-        self.loaded, self.symbols, self.streams, self.check_overlap = loaded, symbols, streams, check_overlap
-        words, grids, maps, scratch = loaded.sizes(symbols)
-        self.words = (c_uint64 * len(words))()
-        self.words[:] = words
-        self.maps: dict[int, list[MapSlot]] = {}
-        """By the place of their tensor."""
-        self.configs, self.launches, slots, base = [], [], dict[int, Any](), addressof(self.words)
-        for (name, function, shared, own_maps, offsets), grid in zip(loaded.entries, grids, strict=True):
-            if 0 in grid:
-                continue
-            for at in own_maps:
-                if at not in slots:
-                    place, form = loaded.maps[at]
-                    self.maps.setdefault(place, []).append(slot := MapSlot(form, *maps[at]))
-                    slots[at] = addressof(slot.storage)
-            config, parameters = LaunchConfig.from_buffer_copy(shared), (c_void_p * (len(own_maps) + len(offsets)))()
-            config.grid[:], parameters[:] = grid, [slots[at] for at in own_maps] + [base + each for each in offsets]
-            self.configs.append(config)
-            self.launches.append((name, byref(config), function, byref(parameters)))
-        self.scratch, self.scratch_bytes = [], 0
-        for shape, strides, element_bytes in scratch:
-            self.scratch.append(self.scratch_bytes)
-            size = max(1, span(shape, strides) * element_bytes)
-            self.scratch_bytes += size + -size % SCRATCH_ALIGNMENT
-        self.bound: list[Any] = [_UNSET] * (loaded.arguments + 2)
-        """The last call's arguments, scratch address and stream."""
-        self.run = self._runner()
+    def converted(value: Any) -> bytes:
+        return symbol.dtype.storage.type(scalar_value(symbol, value)).tobytes()
 
-    def _runner(self) -> Callable[[list[Any]], None]:
-        """The hot path, as a closure: its names are the cheapest that Python has to look up."""
-        selected, select, current_stream, allocate, release = self.streams
-        device, scratch_bytes, launches = self.loaded.device, self.scratch_bytes, self.launches
-        index, context = device.index, device.context
-        bound, rebind, lock = self.bound, self._rebind, threading.Lock()
-        launch, get_context = driver.library().cuLaunchKernelEx, driver.library().cuCtxGetCurrent
-        found = c_void_p()
-        found_at = byref(found)
+    if symbol.dtype.name not in _SCALAR_FORMATS:
+        return lru_cache(64, typed=True)(converted)
+    pack = struct.Struct(f"<{_SCALAR_FORMATS[symbol.dtype.name]}").pack
 
-        def run(values: list[Any]) -> None:
-            # The allocator is stream-ordered, so the scratch memory can go back as soon as the launches are queued.
-            scratch = 0
-            with lock:
-                get_context(found_at)
-                if found.value == context and (not scratch_bytes or selected() == index):
-                    stream = current_stream(index)
-                    try:
-                        if scratch_bytes:
-                            scratch = allocate(scratch_bytes, stream)
-                        wanted = [*values, scratch, stream]
-                        if wanted != bound:
-                            rebind(wanted)
-                        for name, config, function, parameters in launches:
-                            if status := launch(config, function, parameters, None):
-                                raise driver.failure(status, f"launching `{name}`")
-                        return None
-                    finally:
-                        if scratch:
-                            release(scratch)
-            with select(index), device.current():
-                return run(values)
+    def packed(value: Any) -> bytes:
+        try:
+            return pack(value)
+        except (struct.error, OverflowError):
+            return converted(value)
 
-        return run
+    return packed
 
-    def _rebind(self, wanted: list[Any]) -> None:
-        self.check_overlap(wanted)
-        bound, words, low_bits = self.bound, self.words, self.loaded.low_bits
-        for place in compress(count(), map(ne, wanted, bound)):
-            value, bits = wanted[place], low_bits[place]
-            if bits is not None and not value & bits:
-                bound[place] = words[place] = value
-            else:
-                bound[place] = _UNSET  # If the value is refused half-way, the next call must set it again.
-                self._set(place, value)
-                bound[place] = value
 
-    def _set(self, place: int, value: Any) -> None:
-        if place > self.loaded.arguments:
-            for config in self.configs:
-                config.stream = value
-        elif place == self.loaded.arguments:
-            for at, offset in enumerate(self.scratch, place):
-                self._point(at, value + offset)
-        elif isinstance(declared := self.loaded.items[place], Symbol):
-            typed = declared.dtype.storage.type(scalar_value(declared, value))
-            self.words[place] = int.from_bytes(typed.tobytes(), "little")
-        else:
-            self._point(place, value)
-
-    def _point(self, place: int, address: int) -> None:
-        tensor, alignment = self.loaded.items[place], self.loaded.alignment[place]
-        if address % alignment and isinstance(tensor, Tensor) and 0 not in shape_of(tensor, self.symbols):
-            raise ValueError(
-                f"`{tensor}` must start at a multiple of {alignment} bytes, not {address:#x}: pass a fresh copy"
-            )
-        self.words[place] = address
-        for slot in self.maps.get(place, ()):
-            slot.point_at(address)
+def _refuse_address(tensor: Tensor, alignment: int, address: int) -> None:
+    raise ValueError(f"`{tensor}` must start at a multiple of {alignment} bytes, not {address:#x}: pass a fresh copy")

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-from cake.runtime.executable import RECORDING, Runner
+from cake.runtime.executable import RECORDING
+from cake.runtime.plan import Runner
+from cake.runtime.schedule import Schedule
 
-_QUERIES = {
+_METHODS = {
     "__len__",
     "data_ptr",
     "dim",
@@ -25,6 +27,12 @@ _QUERIES = {
     "storage_offset",
     "stride",
 }
+_ATTRIBUTES = {"dtype", "is_cuda", "ndim", "requires_grad", "shape"}
+_QUERIES = {
+    *(getattr(torch.Tensor, name) for name in _METHODS),
+    *(getattr(torch._C.TensorBase, name).__get__ for name in _ATTRIBUTES),
+}
+"""What reads no element. Other attributes are judged by their values."""
 _VIEWS = {
     "__get__",
     "__getitem__",
@@ -86,9 +94,11 @@ class Recording(TorchFunctionMode):
         RECORDING.reset(self.token)
 
     def __torch_function__(self, function: Any, types: Any, arguments: Sequence[Any] = (), keywords: Any = None) -> Any:
+        if function in _QUERIES:
+            return function(*arguments, **keywords) if keywords else function(*arguments)
         result = function(*arguments, **(keywords or {}))
         name, is_tensor = getattr(function, "__name__", ""), isinstance(result, torch.Tensor)
-        if not self.faithful or name in _QUERIES or (name == "__get__" and not is_tensor):
+        if not self.faithful or name in _METHODS or (name == "__get__" and not is_tensor):
             return result
         if name in _ALLOCATIONS and result.device in self.devices:
             self.origins[id(result)] = (len(self.bases), result)
@@ -98,6 +108,12 @@ class Recording(TorchFunctionMode):
         else:
             self.abandon()
         return result
+
+    def instead(self, schedule: Schedule, arguments: Sequence[Any], parameters: dict[str, Any]) -> None:
+        """A schedule's own look at its arguments needs no watching, which is slow."""
+        with torch._C.DisableTorchFunction():
+            runner = schedule._run(arguments, parameters)
+            return self.launched(runner, arguments, schedule._written) if runner else self.abandon()
 
     def abandon(self) -> None:
         self.faithful = False

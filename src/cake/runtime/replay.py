@@ -19,24 +19,27 @@ if TYPE_CHECKING:
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 DIFFERENT = object()
+HOT_CALLS = 4
+"""The call with a shape that is recorded. Recording costs what about this many replays save."""
 _PLAIN = {int, float, bool, str, type(None)}
 
 
 def replayed(function: Function) -> Function:
     """Make a function that checks, allocates and launches as cheap as its launches, on torch CUDA tensors.
 
-    The second call with given shapes, strides, types and other arguments is recorded, and later ones repeat its
-    allocations and launches. A call that does anything else with a tensor (a copy, a read, arithmetic) is noticed, and
-    runs in full every time. The function must not depend on anything but its arguments.
+    Once given shapes, strides, types and other arguments have come a few times, a call is recorded, and later ones
+    repeat its allocations and launches. A call that does anything else with a tensor (a copy, a read, arithmetic) is
+    noticed, and runs in full every time. The function must not depend on anything but its arguments.
     """
     signature = inspect.signature(function)
     bare = [each.replace(default=each.empty, annotation=each.empty) for each in signature.parameters.values()]
     if any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in bare):
         raise TypeError(f"every parameter of `{function.__name__}` needs a name, for its calls to be replayed")
     names = "".join(f"{each.name}, " for each in bare)
+    passed = ", ".join(f"{each.name}={each.name}" if each.kind is each.KEYWORD_ONLY else each.name for each in bare)
     code = HostCode()
-    code.scope |= {"_calls": _Calls(function, [each.name for each in bare if each.kind is each.KEYWORD_ONLY])}
-    code.scope["_DIFFERENT"] = DIFFERENT
+    code.scope |= {"_function": function, "_DIFFERENT": DIFFERENT}
+    code.scope["_calls"] = _Calls(eval(f"lambda {names}: _function({passed})", code.scope))
     code.lines += [
         "_guess = _calls.last.follower",
         f"_result = _guess.attempt({names})",
@@ -60,52 +63,53 @@ class _Replay:
 
 
 class _Calls:
-    def __init__(self, function: Callable[..., Any], keywords: Sequence[str]) -> None:
-        self.function, self.keywords = function, keywords
-        self.replays: dict[tuple[Any, ...], _Replay | None] = {}
-        self.last = _Replay(None)
+    def __init__(self, in_full: Callable[..., Any]) -> None:
+        self.in_full, self.last = in_full, _Replay(None)
+        self.replays: dict[tuple[Any, ...], _Replay | int] = {}
+        """Until a call has been recorded, how often it has come."""
 
     def unforeseen(self, *given: Any) -> Any:
-        key = _describe(given) if RECORDING.get() is None else None
-        replay = self.replays.get(key) if key else None
-        if replay and replay.steps:
+        if RECORDING.get() is not None or not (key := _describe(given)):
+            return self.in_full(*given)
+        replay = self.replays.get(key, 0)
+        if isinstance(replay, int):
+            if replay + 1 >= HOT_CALLS:
+                return self._record(key, given)
+            remember(self.replays, key, replay + 1)
+        elif replay.steps:
             self.last.follower, self.last = replay, replay
             if (result := replay.attempt(*given)) is not DIFFERENT:
                 return result
             # It is new, or its guards were made in another of torch's modes.
             replay.attempt = straight_line(replay.steps, given)
             return replay.attempt(*given)
-        first = len(given) - len(self.keywords)
-        in_full = functools.partial(
-            self.function, *given[:first], **dict(zip(self.keywords, given[first:], strict=True))
-        )
-        if replay or not key:
-            return in_full()
-        if key not in self.replays:  # Recording costs several calls, and a shape may never come again.
-            remember(self.replays, key, None)
-            return in_full()
+        return self.in_full(*given)
+
+    def _record(self, key: tuple[Any, ...], given: Sequence[Any]) -> Any:
         from cake.runtime.recording import Recording
 
         with Recording(given) as recording:
-            result = in_full()
+            result = self.in_full(*given)
         remember(self.replays, key, _Replay(recording.steps(result)))
         return result
 
 
 def _describe(given: Sequence[Any]) -> tuple[Any, ...] | None:
     """All that a function may depend on, unless an argument is neither plain nor a torch tensor on a GPU."""
-    key: list[Any] = []
-    places: dict[int, int] = {}
-    for place, item in enumerate(given):
-        cls = type(item)
-        if cls in _PLAIN:
-            key += cls, item
-        elif cls in TORCH_CLASSES and item.is_cuda:
-            # Self-search and in-place calls may take routes of their own, so a repeated tensor is part of the key.
-            key += (*_form(item), item.data_ptr() & 15, places.setdefault(id(item), place))
-        else:
+    classes, key = tuple(map(type, given)), [*given]
+    firsts: dict[int, int] = {}
+    for place in _unplain_places(classes):
+        item = given[place]
+        if type(item) not in TORCH_CLASSES or not item.is_cuda:
             return None
-    return tuple(key) if places else None
+        # Self-search and in-place calls may take routes of their own, so a repeated tensor is part of the key.
+        key[place] = _form(item), item.data_ptr() & 15, firsts.setdefault(id(item), place)
+    return (classes, *key) if firsts else None
+
+
+@functools.lru_cache(1024)
+def _unplain_places(classes: tuple[type, ...]) -> list[int]:
+    return [place for place, cls in enumerate(classes) if cls not in _PLAIN]
 
 
 def _form(tensor: Any) -> tuple[Any, ...]:

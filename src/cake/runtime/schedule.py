@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Self
 
@@ -17,10 +17,11 @@ from cake.language.definition import Definition
 from cake.language.signature import dimensions_from
 from cake.runtime.compiler import compile_program
 from cake.runtime.device import chosen_device, current_device, device_at, simulated_target
-from cake.runtime.executable import RECORDING, Executable, Planner, Runner, locate, remember
+from cake.runtime.executable import RECORDING, Executable, Planner, locate, remember
 from cake.runtime.first_call import prove_once
-from cake.runtime.kinds import dtype_of, fingerprint, form_of, is_foreign, kind_of, mark_written
+from cake.runtime.kinds import dtype_of, fingerprint, is_foreign, kind_of, mark_written
 from cake.runtime.overlap import InPlace
+from cake.runtime.plan import Runner
 
 
 class Rehearsal(NamedTuple):
@@ -49,12 +50,7 @@ class Schedule(Definition):
         self._proved: set[Executable] = set()
         self._runners: dict[Any, Runner] = {}
         self._planners: dict[Any, Planner] = {}
-        self._static_axes = [
-            (at, axis)
-            for at, declared in enumerate(self.signature.arguments.values())
-            for axis, extent in enumerate(getattr(declared, "shape", ()))
-            if (names := {each.name for each in find(extent, Symbol)}) and names <= {*self.static}
-        ]
+        self._static_axes = [*self._axes_that_give(self.static)]
 
     def __repr__(self) -> str:
         return f"<{'program' if self.is_program else 'schedule'} {self.name} at {self.where}>"
@@ -62,29 +58,31 @@ class Schedule(Definition):
     def __call__(self, *arguments: Any, **parameters: Any) -> None:
         if tracer.active():
             return self.launch_traced(*arguments, **parameters)
-        if type(recording := RECORDING.get()) is Rehearsal:
+        if (recording := RECORDING.get()) is not None:
             return recording.instead(self, arguments, parameters)
-        key, values = fingerprint(arguments)
-        if parameters:
-            key += parameters.items()
+        self._run(arguments, parameters)
+
+    def _run(self, arguments: Sequence[Any], parameters: dict[str, Any]) -> Runner | None:
+        """Gives the runner that launched it, if the arrays are on a GPU."""
+        form, geometry, values = fingerprint(arguments)
         try:
-            runner = self._runners.get(known := tuple(key))
+            runner = self._runners.get(key := (*form, *geometry, *parameters.items()))
         except TypeError:
-            runner = self._runners.get(known := _hashable(key))
-        if not runner and (planner := self._planners.get(self._form(arguments, parameters))):
-            runner = remember(self._runners, known, planner([item for item in arguments if item is not None]))
+            runner = self._runners.get(key := _hashable(key))
+        if not runner and (planner := self._planners.get(self._form(form, geometry, parameters))):
+            runner = remember(self._runners, key, planner([*filter(None, geometry)], values))
         elif not runner:
             if any(is_foreign(type(item)) for item in arguments):
                 from cake.runtime.foreign import call_on_views
 
-                return call_on_views(self, arguments, parameters)
+                call_on_views(self, arguments, parameters)
+                return None
             runner = self._first_call(arguments, parameters)
-            values = fingerprint(arguments)[1]  # The first call may have met a new class of array.
+            values = fingerprint(arguments)[2]  # The first call may have met a new class of array.
         if runner:
             runner(values)
         mark_written(arguments, self._written)
-        if recording is not None:
-            return recording.launched(runner, arguments, self._written) if runner else recording.abandon()
+        return runner
 
     def with_parameters(self, **parameters: Any) -> Self:
         changed = super().with_parameters(**parameters)
@@ -132,6 +130,16 @@ class Schedule(Definition):
             self._executables[key] = Executable(program, self.in_place)
         return self._executables[key]
 
+    def _axes_that_give(self, dimensions: Sequence[str]) -> Iterator[tuple[int, int]]:
+        """Arguments' places, and axes. After a required tensor has given a dimension, binding checks the others."""
+        unknown = set(dimensions)
+        for at, declared in enumerate(self.signature.arguments.values()):
+            for axis, extent in enumerate(getattr(declared, "shape", ())):
+                if (names := {each.name for each in find(extent, Symbol)}) & unknown and names <= {*dimensions}:
+                    yield at, axis
+                    if isinstance(extent, Symbol) and not getattr(declared, "optional", False):
+                        unknown -= names
+
     def _first_call(self, arguments: Sequence[Any], parameters: dict[str, Any]) -> Runner | None:
         """For arrays on a GPU, the runner that later calls will find. Other arrays are dealt with here and now."""
         present = [item for item in arguments if item is not None]
@@ -150,19 +158,18 @@ class Schedule(Definition):
         if not on_gpu or any(kind_of(array).gpu(array) is None for array in arrays.values()):
             (executable.launch if on_gpu else executable.simulate)(*present)
             return None
-        planner, key = executable.planner(present), _hashable([*fingerprint(arguments)[0], *parameters.items()])
+        planner, (form, geometry, values) = executable.planner(present), fingerprint(arguments)
         if not self._tunes:
-            remember(self._planners, self._form(arguments, parameters), planner)
-        return remember(self._runners, key, planner(present))
+            remember(self._planners, self._form(form, geometry, parameters), planner)
+        return remember(self._runners, _key(arguments, parameters), planner([*filter(None, geometry)], values))
 
-    def _form(self, arguments: Sequence[Any], parameters: dict[str, Any]) -> Any:
+    def _form(self, form: list[Any], geometry: list[Any], parameters: dict[str, Any]) -> Any:
         """Equal for calls that one executable serves, on one GPU, whatever their other dimensions."""
-        static = [
-            getattr(arguments[at], "shape", ())[axis : axis + 1]
-            for at, axis in self._static_axes
-            if at < len(arguments)
-        ]
-        return _hashable([*map(form_of, arguments), *static, *parameters.items(), *map(type, parameters.values())])
+        key = [*form, *parameters.items(), *map(type, parameters.values())]
+        for at, axis in self._static_axes:
+            with_axis = at < len(geometry) and type(geometry[at]) is tuple and axis < len(shape := geometry[at][0])
+            key.append(shape[axis] if with_axis else None)
+        return _hashable(key)
 
     def _arrays(self, arguments: Sequence[Any]) -> dict[str, Any]:
         wanted, tensors = self.signature.arguments, self.signature.tensors
@@ -199,8 +206,8 @@ class Repeated:
 
     def __init__(self, call: functools.partial[None]) -> None:
         assert isinstance(call.func, Schedule)
-        key, self._values = fingerprint(call.args)
-        self.call, self._key, self._runners = call, _hashable([*key, *call.keywords.items()]), call.func._runners
+        self.call, self._runners = call, call.func._runners
+        self._key, self._values = _key(call.args, call.keywords), fingerprint(call.args)[2]
         self.runner = self._runners.get(self._key)
         """None until such a call has been compiled and planned."""
 
@@ -221,12 +228,18 @@ def compile_together(calls: Iterable[functools.partial[None]]) -> None:
         for call in calls:
             called = call.func
             assert isinstance(called, Schedule)
-            if _hashable([*fingerprint(call.args)[0], *call.keywords.items()]) not in called._runners:
+            if _key(call.args, call.keywords) not in called._runners:
                 executable = called.executable(*call.args, **call.keywords)
                 if "compiled" not in vars(executable) and executable not in compiling:
                     compiling[executable] = pool.submit(compile_program, executable.program, check=False)
     for executable, future in compiling.items():
         executable.compiled = future.result()
+
+
+def _key(arguments: Sequence[Any], parameters: Mapping[str, Any]) -> Any:
+    """Equal for calls that one runner serves."""
+    form, geometry, _ = fingerprint(arguments)
+    return _hashable((*form, *geometry, *parameters.items()))
 
 
 def _hashable(parts: Sequence[Any]) -> Any:

@@ -30,7 +30,7 @@ from cake.runtime.compiler import Compiled, compile_program
 from cake.runtime.device import Device, current_device
 from cake.runtime.driver import DeviceError
 from cake.runtime.kinds import OWN
-from cake.runtime.plan import Loaded, Plan
+from cake.runtime.plan import Loaded
 from cake.targets import target_named
 
 SECONDS = 60
@@ -82,7 +82,7 @@ class Launcher:
         lowered = replace(
             compiled.lowered, program=replace(program, arguments=(*program.arguments, *program.scratch), scratch=())
         )
-        self._plan = Plan(Loaded(lowered, compiled.cubin, device), symbols, OWN.streams(device.index))
+        self._run = Loaded(lowered, compiled.cubin, device).plan(symbols, OWN.streams(device.index))
         self._scratch = {f"scratch {each.name}": (each.dtype, shape_of(each, symbols)) for each in program.scratch}
 
     def stage(self, case: Case) -> tuple[Callable[[], None], dict[str, Buffer]]:
@@ -90,7 +90,7 @@ class Launcher:
         buffers = case.buffers(place) | {name: Buffer(*form, None, place) for name, form in self._scratch.items()}
         names = [*case.workload.arguments, *self._scratch]
         values = [buffers[name].address if name in buffers else case.shape[name] for name in names]
-        return functools.partial(self._plan.run, values), buffers
+        return functools.partial(self._run, values), buffers
 
 
 class Bench:
