@@ -8,6 +8,7 @@ from cake.kernels.kda.backward.reference import NAMES, gradients, worst_head_err
 from cake.kernels.kda.reference import relative_l2
 from cake.runtime.compiler import compile_program
 from cake.runtime.ptxas import is_slow
+from cake.runtime.replay import HOT_CALLS
 from cake.verify import check
 from cake.verify.render import render_report
 
@@ -242,11 +243,11 @@ def test_the_routes_for_more_heads(choices, device, monkeypatch):
 @slow
 def test_a_repeated_call_replays_its_launches(fake, torch_on_fake, monkeypatch):
     case = draw([70, 30], True, heads=(1, 2))
-    for _ in range(3):
+    for _ in range(HOT_CALLS + 1):
         delta_rule_backward(*upstream(case), **case)
     monkeypatch.delattr(api, "_launch")
     found = delta_rule_backward(*upstream(case), **case)
-    assert len(fake.launches) == 4 * 11
+    assert len(fake.launches) == (HOT_CALLS + 2) * 11
     assert [each.shape for each in found] == [case[name].shape for name in api.DIFFERENTIABLE]
 
 
