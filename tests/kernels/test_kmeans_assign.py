@@ -150,16 +150,16 @@ def near_copies(sites, d, *counts):
         (assign_fused, 40, {}, 50, "search_again"),
         (assign_fused, 40, {"split": True, "width": 64}, 13, "search_again"),
         (assign, 40, {}, 13, "search_again"),
-        (assign_fused, 40, {"split": True}, 8, "nearest_by_warp"),
+        (assign_fused, 40, {}, 8, "nearest_by_warp"),
+        (assign_fused, 40, {"split": True}, 2, "nothing"),
         pytest.param(assign_fused, 19, COSINE, 50, "search_again", marks=EXHAUSTIVE),
-        pytest.param(assign_fused, 40, {}, 1, "nothing", marks=EXHAUSTIVE),
         pytest.param(blackwell.assign, 40, {}, 50, "nearest_by_warp", marks=EXHAUSTIVE),
     ],
     ids=lambda given: getattr(given, "name", str(given)),
 )
 def test_rivals_are_settled_by_the_cheapest_search_that_fits(schedule, d, parameters, sites, unused, monkeypatch):
     """Eight sites put all of a point's rivals in one lane, whose shortlist they overflow."""
-    wrong = {"search_again": lambda *given: (-7, given[4]), "nearest_by_warp": lambda *_: -7}
+    wrong = {"search_again": lambda *given: (-7, given[4]), "nearest_by_warp": lambda *given: [-7] * len(given[4])}
     monkeypatch.setattr(doubts, unused, wrong.get(unused), raising=False)
     x, centroids = (rows[None] for rows in near_copies(sites, d, 37, 150))
     labels = np.empty((1, 37), np.int32)

@@ -159,7 +159,7 @@ def assign_biased(
                     contest = Contest(x, centroids, batch, "l2", point)
                     with rivals[nth].when_any():
                         contest.subtract_rivals(rivals[nth].shortlists)
-                        contest.settle_crowded(doubtful, k)
+                        contest.settle_crowded(doubtful, (0, k))
                     labels[batch, contest.row] = contest.label
                 else:
                     store_labels(labels, x, centroids, batch, first + row, found, doubtful, k)

@@ -76,11 +76,10 @@ def settle(
     is_doubtful: Scalar,
     metric: str,
     floor: Scalar,
-    doubtful: Handover | None = None,
-    k: Index | None = None,
+    doubtful: Handover | None,
+    span: tuple[Index, Index],
 ) -> Scalar:
     """Each lane's label. The whole warp searches again for the doubtful lanes, whose rivals score `floor` or more."""
-    k = centroids.shape[1] if k is None else k
     label, is_pending = cake.var(guess), is_doubtful & (row < x.shape[1])
     pending = cake.var(cake.ballot(is_pending))
     with cake.when(pending != 0, rare=True):
@@ -94,15 +93,18 @@ def settle(
             pending.set(cake.where(earlier + count > MOST_SETTLED, 0, pending))
         is_sparse = cake.var(True)
         for _ in cake.repeat_while(lambda: (pending != 0) & is_sparse):
-            found, served = search_again(x, centroids, k, batch, pending, (row, label, floor), metric)
+            found, served = search_again(x, centroids, span, batch, pending, (row, label, floor), metric)
             label.set(found)
             pending.set(pending & ~served)
             is_sparse.set(served != 0)
         for _ in cake.repeat_while(lambda: pending != 0):
-            owner = 31 - cake.leading_zeros(pending)
-            exact = nearest_by_warp(x, centroids, k, batch, cake.shuffle(row, lane=owner), metric)
-            label.set(cake.where(cake.lane() == owner, exact, label))
-            pending.set(pending & cake.ballot(cake.lane() < owner))
+            owners = []
+            for _ in range(4 if metric == "l2" else 1):  # Others sum in float64, which takes twice the registers.
+                owners.append(31 - cake.leading_zeros(pending))
+                pending.set(pending & cake.ballot(cake.lane() < owners[-1]))
+            rows = [cake.shuffle(row, lane=owner & 31) for owner in owners]
+            for owner, exact in zip(owners, nearest_by_warp(x, centroids, span, batch, rows, metric), strict=True):
+                label.set(cake.where(cake.lane() == owner, exact, label))
     return label
 
 
@@ -119,9 +121,12 @@ class Contest:
         self.label.set(label)
         self.is_crowded.set(self.is_crowded | is_crowded)
 
-    def settle_crowded(self, doubtful: Handover | None, k: Index | None = None) -> None:
+    def settle_crowded(self, doubtful: Handover | None, span: tuple[Index, Index]) -> None:
         floor = self.best - 2 * uncertainty(self.square, self._problem[0].shape[2], self._metric)[0]
-        self.label.set(settle(*self._problem, self.row, self.label, self.is_crowded, self._metric, floor, doubtful, k))
+        self.label.set(
+            settle(*self._problem, self.row, self.label, self.is_crowded, self._metric, floor, doubtful, span)
+        )
+        self.is_crowded.set(False)
 
 
 def dealt_to_lanes(first: Index, n: Index, *vectors: Tile) -> list[Scalar]:
@@ -157,7 +162,8 @@ def store_labels(
         with _still_settling(doubtful):
             square = -distances(x, x, batch, [row], row, 1, "dot")[0].regs[0].to(f32)
             is_doubtful = (rivalled != 0) & (best > share * square)
-            label.set(settle(x, centroids, batch, row, col, is_doubtful, "l2", best - 2 * error * square, doubtful, k))
+            floor, span = best - 2 * error * square, (0, centroids.shape[1] if k is None else k)
+            label.set(settle(x, centroids, batch, row, col, is_doubtful, "l2", floor, doubtful, span))
     labels[batch, row] = label
 
 

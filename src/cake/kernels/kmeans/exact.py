@@ -87,17 +87,19 @@ def least_in_warp(value: Scalar, index: Scalar) -> tuple[Scalar, Scalar]:
     return least, cake.warp_reduce("min", cake.where(value == least, index, 2**31 - 1))
 
 
-def nearest_by_warp(x: Tensor, centroids: Tensor, k: Index, batch: Index, row: Index, metric: str) -> Scalar:
-    """One point's nearest centroid, found by a warp whose lanes take four centroids each."""
-    best, label = cake.var(math.inf, f64), cake.var(0)
-    for base in cake.range(0, k, 128):
+def nearest_by_warp(
+    x: Tensor, centroids: Tensor, span: tuple[Index, Index], batch: Index, rows: Sequence[Index], metric: str
+) -> list[Scalar]:
+    """Each point's nearest in this `span` of the centroids, found by a warp whose lanes take four centroids each."""
+    dtype = real_type(x.dtype) if metric == "l2" else f64
+    nearest, (start, stop) = [Nearest(dtype) for _ in rows], span
+    for base in cake.range(start, stop, 128):
         first = base + 4 * cake.lane()
-        with cake.when(first < k):
-            for nth, distance in enumerate(distances(x, centroids, batch, [row], first, 4, metric)[0].to(f64).regs):
-                nearer = (distance < best) & (first + nth < k)
-                label.set(cake.where(nearer, first + nth, label))
-                best.set(cake.where(nearer, distance, best))
-    return least_in_warp(best, label)[1]
+        with cake.when(first < stop):
+            for best, found in zip(nearest, distances(x, centroids, batch, rows, first, 4, metric), strict=True):
+                for nth, distance in enumerate(found.regs):
+                    best.update(distance, cake.where(first + nth < stop, first + nth, -1))
+    return [least_in_warp(best.distance, best.label)[1] for best in nearest]
 
 
 def require_whole_vectors(*tensors: Tensor) -> None:
@@ -128,7 +130,8 @@ def assign_exact(
         batch, first = block // cake.cdiv(n, points), block % cake.cdiv(n, points) * points
         if few_points:
             row = first + cake.warp()
-            labels.store(nearest_by_warp(x, centroids, k, batch, row, metric), at=(batch, row), mask=cake.lane() == 0)
+            (label,) = nearest_by_warp(x, centroids, (0, k), batch, [row], metric)
+            labels.store(label, at=(batch, row), mask=cake.lane() == 0)
             return
         rows = [first + cake.thread(), first + 128 + cake.thread()]
         dtype = real_type(x.dtype) if metric == "l2" else f64

@@ -107,8 +107,8 @@ def search_centroids(
     tile, part = cake.grid(batches * cake.cdiv(n, points), parts)
     batch, first = tile // cake.cdiv(n, points), tile % cake.cdiv(n, points) * points
     share = cake.cdiv(cake.cdiv(k, width), parts) * width
-    start = part * share
-    groups, columns = cake.range(start, cake.minimum(start + share, k), width), cake.range(0, d, DEPTH)
+    start, stop = part * share, cake.minimum(part * share + share, k)
+    groups, columns = cake.range(start, stop, width), cake.range(0, d, DEPTH)
 
     with loader, cake.leader() if aligned else cake.when(True):
         cake.launch_dependents()
@@ -160,8 +160,8 @@ def search_centroids(
         contest = Contest(x, centroids, batch, metric, dealt_to_lanes(first + 64 * me, n, *found.result(), square))
         with rivals.when_any():
             contest.subtract_rivals(rivals.shortlists)
-            if labels is not None:
-                contest.settle_crowded(doubtful)
+            if labels is not None or (aligned and not doubtful):  # Else the merge does, or hands the point over once.
+                contest.settle_crowded(doubtful, (start, stop))
         if labels is not None:
             labels[batch, contest.row] = contest.label
         if partial is not None:
@@ -222,7 +222,7 @@ def merge_parts(
                 score, col, *_ = result_of(first)
                 shortlist.push(col.bitcast(i32), score >= floor)
             contest.subtract_rivals([shortlist])
-            contest.settle_crowded(doubtful)
+            contest.settle_crowded(doubtful, (0, centroids.shape[1]))
         labels[batch, contest.row] = contest.label
 
 

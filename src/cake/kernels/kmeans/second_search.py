@@ -10,7 +10,7 @@ from cake.helpers.portable import as_operand, in_pieces
 from cake.kernels.kmeans.exact import Nearest, distances
 
 POINTS, WIDTH, DEPTH = 16, 64, 32
-MOST_CANDIDATES = 24
+MOST_CANDIDATES = 10
 """For each point, among `WIDTH` centroids. With more, it is faster to subtract them all."""
 
 
@@ -43,7 +43,7 @@ def _hits(scores: Tile, floors: Tile) -> Scalar:
 def search_again(
     x: Tensor,
     centroids: Tensor,
-    k: Index,
+    span: tuple[Index, Index],
     batch: Index,
     pending: Scalar,
     point: tuple[Scalar, Scalar, Scalar],
@@ -69,7 +69,7 @@ def search_again(
     # Eight lanes measure one of their hits at a time. The n-th of them keeps the nearest for the points of quad n.
     nearest, is_crowded = [Nearest(f32 if metric == "l2" else f64) for _ in rows], cake.var(False)
     hits = cake.var(0, u32)
-    for first in cake.range(0, k, WIDTH):
+    for first in cake.range(*span, WIDTH):
         with cake.when(~is_crowded):
             hits.set(_hits(_scores(x, centroids, batch, rows, first, metric), floors))
             count = cake.warp_reduce("add", cake.popcount(hits).to(i32))
@@ -82,7 +82,7 @@ def search_again(
                 its_row = cake.where(bit & 2 == 0, *(cake.shuffle(each, lane=4 * its_quad) for each in rows))
                 distance = distances(x, centroids, batch, [its_row], col, 1, metric, lanes=8)[0].regs[0]
                 for nth, best in enumerate(nearest):
-                    is_own = (having != 0) & (col < k) & (lane % 8 == its_quad) & (bit >> 1 & 1 == nth)
+                    is_own = (having != 0) & (col < span[1]) & (lane % 8 == its_quad) & (bit >> 1 & 1 == nth)
                     best.update(distance, cake.where(is_own, col, -1))
                 hits.set(cake.where(lane == finder, hits & ~(1 << (bit & 31)).bitcast(u32), hits))
 
