@@ -16,6 +16,11 @@ CONTEXT = 0xC000
 SHARED_KIB = {(8, 0): 163, (8, 7): 163} | dict.fromkeys([(9, 0), (10, 0), (10, 3), (11, 0)], 227)
 SHARED_KIB |= dict.fromkeys([(8, 6), (8, 9), (12, 0), (12, 1)], 99)
 """The most for one block, from the CUDA programming guide."""
+UNDECLARED = {
+    "cuTensorMapEncodeTiled": [c_uint64, c_int, c_int, *[c_uint64] * 5, *[c_int] * 4],
+    "cuLaunchKernelEx": [c_uint64] * 4,
+    "cuCtxGetCurrent": [c_uint64],
+}
 MAP_ELEMENT_BYTES = {0: 1, 1: 2, 2: 4, 3: 4, 4: 8, 5: 8, 6: 2, 7: 4, 8: 8, 9: 2}
 
 
@@ -44,8 +49,7 @@ class FakeDriver:
 
     def library(self):
         functions = {}
-        for name in (*driver._SIGNATURES, "cuLaunchKernelEx", "cuCtxGetCurrent"):
-            declared = driver._SIGNATURES.get(name, [c_uint64] * (4 if "Launch" in name else 1))
+        for name, declared in (driver._SIGNATURES | UNDECLARED).items():
             kinds = [kind if kind in (c_int, ctypes.c_uint, ctypes.c_ubyte) else ctypes.c_void_p for kind in declared]
             body = getattr(self, name, lambda *_: None)
             functions[name] = CFUNCTYPE(c_int, *kinds)(lambda *arguments, body=body: body(*arguments) or 0)

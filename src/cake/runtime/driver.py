@@ -16,7 +16,7 @@ OUT_OF_MEMORY, NO_DEVICE = 2, 100
 _RELAXED_CAPTURE = 2
 TOO_OLD = "install NVIDIA driver 580 or newer; or 525 or newer, with `pip install 'nvidia-cuda-nvrtc-cu12>=12.9'`"
 
-_SIGNATURES: dict[str, list[Any]] = {
+_SIGNATURES: dict[str, list[Any] | None] = {
     "cuInit": [c_uint],
     "cuGetErrorName": [c_int, POINTER(c_char_p)],
     "cuGetErrorString": [c_int, POINTER(c_char_p)],
@@ -55,9 +55,11 @@ _SIGNATURES: dict[str, list[Any]] = {
     "cuEventRecord": [c_void_p, c_void_p],
     "cuEventElapsedTime": [POINTER(c_float), c_void_p, c_void_p],
     "cuEventDestroy_v2": [c_void_p],
-    "cuTensorMapEncodeTiled": [c_void_p, c_int, c_uint, *[c_void_p] * 5, *[c_int] * 4],
+    "cuTensorMapEncodeTiled": None,
+    "cuLaunchKernelEx": None,
+    "cuCtxGetCurrent": None,
 }
-"""`cuLaunchKernelEx` and `cuCtxGetCurrent` are left undeclared, which is faster. They only get ctypes objects."""
+"""Those on a launch's path are left undeclared, which is faster. They only get ctypes objects and small integers."""
 
 
 class DeviceError(RuntimeError):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,15 +25,19 @@ class Streams(NamedTuple):
     release: Callable[[int], None]
 
 
+@lru_cache(1024)
+def _in_elements(strides: tuple[int, ...], size: int) -> tuple[int, ...]:
+    """A stride of no whole number of elements is reported as negative, which nothing accepts."""
+    return tuple(-1 if stride % size else stride // size for stride in strides)
+
+
 class Kind:
     """NumPy arrays, and the interface of the other kinds. Strides are in elements."""
 
     name = "a NumPy array"
 
     def strides(self, array: Any) -> tuple[int, ...]:
-        size = array.dtype.itemsize
-        # A stride of no whole number of elements is reported as negative, which nothing accepts.
-        return tuple(-1 if stride % size else stride // size for stride in array.strides)
+        return _in_elements(array.strides, array.dtype.itemsize)
 
     def address(self, array: Any) -> int:
         return array.ctypes.data
@@ -73,6 +77,9 @@ class Kind:
 
 class OwnKind(Kind):
     name = "a NumPy array kept on the GPU"
+
+    def strides(self, array: DeviceArray) -> tuple[int, ...]:
+        return array.steps
 
     def address(self, array: DeviceArray) -> int:
         return array.address

@@ -161,7 +161,7 @@ class Schedule(Definition):
         planner, (form, geometry, values) = executable.planner(present), fingerprint(arguments)
         if not self._tunes:
             remember(self._planners, self._form(form, geometry, parameters), planner)
-        return remember(self._runners, _key(arguments, parameters), planner([*filter(None, geometry)], values))
+        return remember(self._runners, _key(form, geometry, parameters), planner([*filter(None, geometry)], values))
 
     def _form(self, form: list[Any], geometry: list[Any], parameters: dict[str, Any]) -> Any:
         """Equal for calls that one executable serves, on one GPU, whatever their other dimensions."""
@@ -206,8 +206,8 @@ class Repeated:
 
     def __init__(self, call: functools.partial[None]) -> None:
         assert isinstance(call.func, Schedule)
-        self.call, self._runners = call, call.func._runners
-        self._key, self._values = _key(call.args, call.keywords), fingerprint(call.args)[2]
+        form, geometry, self._values = fingerprint(call.args)
+        self.call, self._key, self._runners = call, _key(form, geometry, call.keywords), call.func._runners
         self.runner = self._runners.get(self._key)
         """None until such a call has been compiled and planned."""
 
@@ -228,7 +228,7 @@ def compile_together(calls: Iterable[functools.partial[None]]) -> None:
         for call in calls:
             called = call.func
             assert isinstance(called, Schedule)
-            if _key(call.args, call.keywords) not in called._runners:
+            if _key(*fingerprint(call.args)[:2], call.keywords) not in called._runners:
                 executable = called.executable(*call.args, **call.keywords)
                 if "compiled" not in vars(executable) and executable not in compiling:
                     compiling[executable] = pool.submit(compile_program, executable.program, check=False)
@@ -236,9 +236,8 @@ def compile_together(calls: Iterable[functools.partial[None]]) -> None:
         executable.compiled = future.result()
 
 
-def _key(arguments: Sequence[Any], parameters: Mapping[str, Any]) -> Any:
+def _key(form: list[Any], geometry: list[Any], parameters: Mapping[str, Any]) -> Any:
     """Equal for calls that one runner serves."""
-    form, geometry, _ = fingerprint(arguments)
     return _hashable((*form, *geometry, *parameters.items()))
 
 
