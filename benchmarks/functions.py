@@ -35,7 +35,8 @@ def as_declared(workload, arguments, tensors):
 def error_of(workload, tensors, call):
     """Of a call that gives the outputs, at the derived contract's own shape, as a share of its tolerance."""
     original = workload.reference
-    named = {name: x.clone() for name, x in as_declared(workload, original.read, tensors).items()}
+    named = as_declared(workload, original.read, tensors)
+    named |= {name: named[name].clone() for name in workload.written if name in named}
     outputs = [y for y in tensors_in(call()) if not any(y is x for x in tensors)]
     found = as_declared(workload, [*original.read, *original.of_kind("output")], [*tensors, *outputs])
     return workload.error_of(named, workload.expected(named, workload.shape), found) / workload.tolerance

@@ -29,6 +29,7 @@ from functions import arguments_of, error_of
 import cake
 from cake.dispatch import loading
 from cake.evolve.contracts import find_contract
+from cake.evolve.evaluate.cases import make_case
 from cake.evolve.evaluate.screening import simulate_cases
 from cake.frontends.contract import Original
 from cake.frontends.dropin import Program
@@ -39,6 +40,8 @@ from cake.runtime.compiler import compile_program
 from cake.runtime.device import chosen_device
 
 TRIED = 3
+LARGEST_CHECKED = 1 << 31
+"""With more bytes than this, values are checked on a few rows: the float64 oracle would take most of a card."""
 SPAWN = multiprocessing.get_context("spawn")
 
 
@@ -100,10 +103,17 @@ def faster(problem, work):
     workload, original = find_contract(str(contract)).workload, Original.beside(contract)
     model, inputs = instantiate(problem, cake.bf16, device)
     tensors = arguments_of(original, model, inputs)
-    calls = {seed.stem: partial(Program(seed, original, model, {}).launch, *tensors) for seed in seeds}
+    programs = {seed.stem: Program(seed, original, model, {}) for seed in seeds}
+    calls = {name: partial(program.launch, *tensors) for name, program in programs.items()}
     timings = measure({"eager": partial(model, *inputs), **calls}, repeats=5) if device == "cuda" else {}
     best = min(calls, key=lambda name: timings[name].gpu_us) if timings else seeds[0].stem
-    error = error_of(workload, tensors, calls[best])
+    if sum(map(workload.bytes_of, workload.tensors)) > LARGEST_CHECKED and workload.dimensions:
+        few_rows = make_case(workload, "typical", workload.small_shapes[0], torch_gpu=device == "cuda")
+        error = few_rows.run(programs[best].schedule, "gpu") / workload.tolerance
+    else:
+        error = error_of(workload, tensors, calls[best])
+    del model, inputs, tensors, calls, programs
+    torch.cuda.empty_cache()
     if not timings:
         return False, f"not timed; error {error:.2f} of the tolerance"
     ours, eager = timings[best].gpu_us, timings["eager"].gpu_us
