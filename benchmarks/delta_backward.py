@@ -11,22 +11,25 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.util import find_spec
 from math import nan
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from typing import Any
 
 import numpy as np
 import torch
+from delta_reference import LEAVES, gradients_by_chunks
 
 from cake import f32
 from cake.cost import estimate
 from cake.kernels import chunk_gated_delta_rule, chunk_kda, delta_rule_backward
 from cake.kernels.kda.backward import contract, programs
 from cake.kernels.kda.backward.api import block_choices
-from cake.kernels.kda.backward.reference import NAMES, gradients, worst_head_error
+from cake.kernels.kda.backward.reference import NAMES, worst_head_error
 from cake.kernels.kda.reference import relative_l2
 from cake.measure.timing import Timing, measure
 
 SIZE, MIB = 128, 2**20
+CHECKED = 2**17
+"""Tokens times heads that are held in float64 at once."""
 RULES = {"KDA": (chunk_kda, "kimi_delta_attention"), "GDN": (chunk_gated_delta_rule, "gated_delta_net")}
 RECORDED_US = {
     (96, 1, 8192): {"KDA": 4404, "GDN": 3992},
@@ -68,14 +71,14 @@ def backward_of(
 
 
 def worst_error(found: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor], sequences: int) -> float:
-    """Of the first and last heads."""
-
-    def ends(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.detach()[:, [0, -1]].unflatten(0, (sequences, -1))
-
-    *inputs, d_out = map(ends, tensors)
-    compared = zip(NAMES, found, gradients(d_out, None, *inputs), strict=False)
-    return max(worst_head_error(name, ends(ours), exact, 2) for name, ours, exact in compared)
+    """Over every gradient and head."""
+    (tokens, heads, _), errors = tensors[0].shape, []
+    groups = (each.unflatten(0, (sequences, -1)).split(max(1, CHECKED // tokens), 2) for each in (*tensors, *found))
+    for group in zip(*groups, strict=True):
+        (*inputs, d_out), ours = group[: len(tensors)], group[len(tensors) :]
+        exact = gradients_by_chunks(d_out, **dict(zip(LEAVES, inputs, strict=False)))
+        errors += [worst_head_error(*each, heads) for each in zip(NAMES, ours, exact, strict=False)]
+    return max(errors)
 
 
 def time_shape(rule: str, shape: tuple[int, int, int], device: str) -> float:
@@ -114,15 +117,18 @@ def accuracy(device: str) -> None:
     shape = {"B": 1, "T": 8192, "H": 32} if device == "cuda" else {"B": 1, "T": 5, "H": 1}
     for workload in (contract.KDA, contract.GATED_DELTA):
         for distribution in workload.inputs:
-            drawn = workload.draw(distribution, shape, 0, device)
-            found, expected = delta_rule_backward(**contract.keywords(**drawn)), workload.expected(drawn, shape)
-            errors = [worst_head_error(*each, expected[each[0]], shape["H"]) for each in zip(NAMES, found, strict=True)]
+            case = contract.keywords(**workload.draw(distribution, shape, 0, device))
+            compared = [*zip(NAMES, delta_rule_backward(**case), gradients_by_chunks(**case), strict=True)]
             print(
                 workload.name,
                 distribution,
-                *(f"{name} {error:.1e}" for name, error in zip(NAMES, errors, strict=True)),
-                f"d_a_log's worst head {max(map(relative_l2, found[6], expected['d_a_log'])):.1e}",
+                *(f"{each[0]} {worst_head_error(*each, shape['H']):.1e}" for each in compared),
             )
+            for name, found, exact in compared:
+                if exact.ndim == 1:
+                    errors = [*map(relative_l2, found.cpu(), exact.cpu())]
+                    missed = sum(error > workload.tolerance for error in errors)
+                    print(f"    {name} by heads: median {median(errors):.1e}, worst {max(errors):.1e}; {missed} miss")
 
 
 def estimates(device: str) -> None:

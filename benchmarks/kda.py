@@ -13,6 +13,7 @@ from statistics import geometric_mean
 from typing import Any
 
 import torch
+from delta_reference import by_chunks
 
 from cake.kernels import chunk_kda, flash_kda_fwd, fused_recurrent_kda
 from cake.kernels.kda.contract import FUSED, INPUTS, PREFILL
@@ -107,13 +108,13 @@ def decode() -> None:
 
 
 def accuracy(tokens: int = 32768, heads: int = 2) -> None:
-    """Each distribution takes some heads of one call, so that the reference's long loop runs once for a gate."""
+    """Each distribution takes some heads of one call."""
     drawn = [draw(1, tokens, heads, name) for name in INPUTS]
     head_axis = {"A_log": 0, "dt_bias": 0, "initial_state": 1}
     case = {name: torch.cat([each[name] for each in drawn], head_axis.get(name, 2)) for name in drawn[0]}
     for bound in (-5.0, None):
         case.update(FUSED, lower_bound=bound)
-        (out, state), (true_out, true_state) = chunk_kda(**case, output_final_state=True), recurrence(**case)
+        (out, state), (true_out, true_state) = chunk_kda(**case, output_final_state=True), by_chunks(**case)
         for index, name in enumerate(INPUTS):
             own = slice(index * heads, (index + 1) * heads)
             print(

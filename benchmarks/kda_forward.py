@@ -1,6 +1,6 @@
 """Gated DeltaNet, and KDA on long sequences: `python benchmarks/kda_forward.py [prefill] [decode] [long] [f16]`.
 
-Needs an H100 and torch. Every timed call is checked against the float64 recurrence. cuDNN frontend's Gated DeltaNet is
+Needs an H100 and torch. Every timed call is checked against float64. cuDNN frontend's Gated DeltaNet is
 timed in turn with ours where it is installed; recorded times are marked with *. `--dry-run` only checks, at small
 sizes, and needs no GPU. Nor does the part `accuracy`, which runs only when it is named.
 """
@@ -15,6 +15,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from delta_reference import by_chunks
 
 from cake.kernels import chunk_gated_delta_rule, chunk_kda, fused_recurrent_gated_delta_rule
 from cake.kernels.kda.contract import FUSED, GATED_DELTA_DECODE, PREFILL, gated_delta_keywords, worst_relative_l2
@@ -50,7 +51,7 @@ class Bench:
     def run(self, function: Callable[..., Any], case: dict[str, Any], **peers: Call) -> tuple[dict[str, float], str]:
         """The times, and a line on ours."""
         found = dict(zip(("out", "final"), function(**case, output_final_state=True), strict=True))
-        expected = dict(zip(found, recurrence(**case), strict=True))
+        expected = dict(zip(found, (by_chunks if case["q"].shape[1] > 1 else recurrence)(**case), strict=True))
         error = worst_relative_l2({}, expected, {name: each.double() for name, each in found.items()})
         if not error <= PREFILL.tolerance:
             raise SystemExit(f"{function.__name__} is off by {error:.1e} at {list(case['v'].shape)}")
@@ -95,10 +96,16 @@ class Bench:
     def long(self) -> None:
         for (heads, tokens), recorded in KDA_US.items():
             case = self.kda_case(1, tokens, heads)
-            for mean, peer in zip((0, -9), recorded, strict=True):
+            # In the last, each head has channels that remember and channels that forget at once.
+            spread = torch.linspace(-12, 12, 128, device=self.device).bfloat16()
+            gates = {"N(0, 1)": (0, recorded[0]), "N(-9, 1)": (-9, recorded[1]), "N(-12 to 12, 1)": (spread, None)}
+            for name, (mean, peer) in gates.items():
                 for bound in (-5.0, None):
                     _, line = self.run(chunk_kda, {**case, "g": case["g"] + mean, "lower_bound": bound})
-                    print(f"KDA, {heads} x {tokens}, raw gate N({mean}, 1), {bound=}: {line}; cuDNN frontend {peer}*")
+                    print(
+                        f"KDA, {heads} x {tokens}, raw gate {name}, {bound=}: {line}"
+                        + f"; cuDNN frontend {peer}*" * bool(peer)
+                    )
 
     def f16(self) -> None:
         for shape in ((8, 1024, 64), (1, 16384, 12)):
@@ -124,7 +131,7 @@ class Bench:
         }
         for name, changes in hardships.items():
             for function, hard in both_rules({**case, **changes}):
-                expected, cut = recurrence(**hard), function(**hard, output_final_state=True)
+                expected, cut = by_chunks(**hard), function(**hard, output_final_state=True)
                 # Another argument keeps this call from being replayed as the last.
                 with patch("cake.kernels.kda.split.segment_span", return_value=None):
                     whole = function(**hard, output_final_state=True, chunk_size=32)

@@ -12,7 +12,7 @@ def _wide(array: Any) -> Any:
     return array.astype(np.float64) if isinstance(array, np.ndarray) else array.double()
 
 
-def recurrence(
+def activated(
     q: Any,
     k: Any,
     v: Any,
@@ -22,22 +22,16 @@ def recurrence(
     A_log: Any = None,
     dt_bias: Any = None,
     scale: float | None = None,
-    initial_state: Any = None,
     use_qk_l2norm_in_kernel: bool = False,
     use_gate_in_kernel: bool = False,
     use_beta_sigmoid_in_kernel: bool = False,
     allow_neg_eigval: bool = False,
     lower_bound: float | None = None,
-    state_v_first: bool = False,
-    cu_seqlens: Any = None,
-    gk: Any = None,
-    gv: Any = None,
-) -> tuple[Any, Any]:
-    """The outputs and final states, for the arguments of `fused_recurrent_kda` or, if `g` has one value for each head,
-    of `fused_recurrent_gated_delta_rule`."""
+) -> tuple[Any, Any, Any, Any, Any]:
+    """For each value head: the scaled queries, the keys, the values, the log decays with a last axis, and beta."""
     xp = np if isinstance(q, np.ndarray) else import_module("torch")
     q, k, v, g, beta = map(_wide, (q, k, v, g, beta))
-    (batches, tokens, heads, keys), (value_heads, values) = q.shape, v.shape[2:]
+    (heads, keys), value_heads = q.shape[2:], v.shape[2]
     g = g[..., None] if g.ndim == 3 else g
 
     def softplus(x: Any) -> Any:
@@ -54,8 +48,29 @@ def recurrence(
         g = -rate * softplus(g) if lower_bound is None else lower_bound * sigmoid(rate * g)
     if use_beta_sigmoid_in_kernel:
         beta = sigmoid(beta) * (2 if allow_neg_eigval else 1)
-    key_heads = [head // (value_heads // heads) for head in range(value_heads)]
-    q, k = q[:, :, key_heads] * (keys**-0.5 if scale is None else scale), k[:, :, key_heads]
+    key_heads = xp.arange(value_heads, device=q.device) // (value_heads // heads)
+    return q[:, :, key_heads] * (keys**-0.5 if scale is None else scale), k[:, :, key_heads], v, g, beta
+
+
+def recurrence(
+    q: Any,
+    k: Any,
+    v: Any,
+    g: Any,
+    beta: Any,
+    *,
+    initial_state: Any = None,
+    state_v_first: bool = False,
+    cu_seqlens: Any = None,
+    gk: Any = None,
+    gv: Any = None,
+    **activations: Any,
+) -> tuple[Any, Any]:
+    """The outputs and final states, for the arguments of `fused_recurrent_kda` or, if `g` has one value for each head,
+    of `fused_recurrent_gated_delta_rule`."""
+    xp = np if isinstance(q, np.ndarray) else import_module("torch")
+    q, k, v, g, beta = activated(q, k, v, g, beta, **activations)
+    (batches, tokens, value_heads, keys), values = q.shape, v.shape[3]
     decay = xp.exp(g if gk is None else g + _wide(gk))
 
     offsets = [0, tokens] if cu_seqlens is None else cu_seqlens.tolist()
