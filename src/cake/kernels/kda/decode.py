@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import cake
-from cake import Index, InOut, Layout, Out, Strided, Tensor, Tile, Variable, bf16, f16, f32, tune
+from cake import Index, InOut, Layout, Out, Strided, Tensor, Tile, Variable, View, bf16, f16, f32, tune
 from cake.helpers.portable import EVERY_TARGET
 from cake.kernels.kda import common
 from cake.kernels.kda.common import (
@@ -26,6 +26,7 @@ from cake.kernels.kda.common import (
     N,
     Offset,
     Slot,
+    StatePart,
     States,
     T,
     V,
@@ -33,6 +34,7 @@ from cake.kernels.kda.common import (
 
 Output = cake.OneOf(bf16, f16, f32)
 KeyGate, ValueGate = cake.OneOf(f32, bf16, f16), cake.OneOf(f32, bf16, f16)
+RUN, PAD = 8, 4
 EXAMPLE = {
     "B": 32,
     "T": 1,
@@ -62,6 +64,37 @@ class Share:
         return tensor.load(self.layout.per_row, at=(*at, self.first_value)) if each == "value" else cake.var(tensor[at])
 
 
+@dataclass(frozen=True)
+class StagedPart:
+    """A warp's values of a [K, V] state are a fraction of each cache line. So its block moves all of its own together,
+    and shares them out through a [key, value] `buffer`."""
+
+    whole: StatePart
+    team: cake.Role
+    buffer: View
+
+    @property
+    def _lines(self) -> Layout:
+        return cake.blocked(*self.buffer.shape, run=4, warps=self.team.warps)
+
+    @property
+    def _own(self) -> Index:
+        return self.buffer.shape[1] // self.team.warps * cake.warp()
+
+    def load(self, states: Tensor | None, layout: Layout, *outer: Index) -> Tile:
+        if not states:
+            return cake.zeros(f32, layout)
+        self.buffer.store(self.whole.load(states, self._lines.T, *outer).T)
+        self.team.sync()
+        return self.buffer.load(layout.T, at=(0, self._own)).T
+
+    def store(self, states: Tensor, state: Tile, *outer: Index) -> None:
+        self.team.sync()
+        self.buffer.store(state.T, at=(0, self._own))
+        self.team.sync()
+        self.whole.store(states, self.buffer.load(self._lines).T, *outer)
+
+
 def recur_by_token(
     inputs: Mapping[str, tuple[Tensor | None, str]],
     a_log: Tensor | None,
@@ -83,6 +116,7 @@ def recur_by_token(
     states.require_shape(keys, values)
     keys, final, pages, page = common.padded_keys(keys), states.final, states.pages, states.page
     team = cake.role("team", warps=warps)
+    staging = None if states.v_first else cake.shared(f32, (keys, held * warps), pad=PAD)
     sequences, parts = common.Sequences(offsets, batches, tokens), cake.cdiv(values, held * warps)
     block = cake.grid(sequences.count * value_heads * parts)
     common.assume_separate(out, offsets, states.slots, final, pages)
@@ -90,10 +124,13 @@ def recur_by_token(
     with team:
         sequence, head = block // (value_heads * parts), block // parts % value_heads
         first_value = (block % parts * warps + cake.warp()) * held
-        layout = (
-            cake.blocked(held, keys, run=4, warps=1) if states.v_first else cake.blocked(keys, held, run=4, warps=1).T
-        )
-        share, part = Share(layout, first_value), common.StatePart(head, first_value, states.v_first)
+        part: StatePart | StagedPart
+        if staging is None:
+            layout, part = cake.blocked(held, keys, run=4, warps=1), StatePart(head, first_value, True)
+        else:
+            layout = cake.blocked(keys, held, run=min(RUN, held), warps=1).T
+            part = StagedPart(StatePart(head, block % parts * warps * held, False), team, staging)
+        share = Share(layout, first_value)
         slot = states.slot(sequence * (slots_each or 1))
         batch, start, length = sequences.span(sequence)
         stop, key_head = start + cake.shuffle(cake.var(length), lane=0), head // (value_heads // heads)
@@ -105,10 +142,10 @@ def recur_by_token(
             }
 
         # Every load starts before anything waits for one, and a token's inputs come a trip ahead.
-        state = part.load(states.initial, layout, slot)
         log_rate = a_log[head] if a_log else cake.var(0.0)
         given_bias = share.read(dt_bias, inputs["g"][1], head) if dt_bias else cake.var(0.0)
         upcoming = fetch(start)
+        state = part.load(states.initial, layout, slot)
         first_page = cake.var(sequences.pages_before(sequence, page)) if pages else 0
 
         for token in cake.range(start, stop):
