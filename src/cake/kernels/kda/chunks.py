@@ -18,7 +18,7 @@ from dataclasses import dataclass
 import cake
 from cake import Index, Layout, Scalar, Tile, View, bf16, f16, f32
 from cake.kernels.kda import ring
-from cake.kernels.kda.common import LOG2E, NORM_EPSILON, Activations, softplus_in_bits, write_strength
+from cake.kernels.kda.common import LOG2E, NORM_EPSILON, Activations, write_strength
 from cake.kernels.kda.squares import (
     SIDE,
     coordinates,
@@ -36,10 +36,14 @@ SAFE_BOUND = -5.0
 CENTRE = 40.0
 """Under that bound, G is raised by this many bits, which leaves room at both ends for the keys' own size."""
 PAIR_LIMIT = 13.0
-"""Without a bound, A and L take a token's decay as at least 2^-13, under bf16's rounding. The state's is exact."""
+"""Without a bound, a token's write decays by at most 13 bits a token within its chunk, which is past bf16's rounding.
+The state's own decay is exact."""
+PAIR_CENTRE = PAIR_LIMIT * CHUNK / 2
 GATE_UNIT = 1024.0
 """Tensor cores sum the gates as f16, in bits times this, so that the slowest decays keep their precision."""
 GATE_LIMIT = 63.0
+LOG_SERIES = (0.06219023, -0.23279941, 0.44611787, -0.7181369, LOG2E)
+"""log2(1 + s) / s on [0, 1] to 7e-5, well under f16's rounding. The highest power comes first."""
 
 
 @dataclass(frozen=True)
@@ -123,6 +127,7 @@ class ChannelRule:
     systems: View
     remainders: View
     biases: View
+    shrinkage: View | None
 
     @staticmethod
     def declare(
@@ -146,57 +151,71 @@ class ChannelRule:
         systems = cake.shared(f32, (3 * CHUNK, CHUNK), stages=preparers, pad=4)
         remainders = cake.shared(bf16, (CHUNK, keys), stages=preparers, swizzle=128)
         biases = cake.shared(f32, keys, stages=preparers)
-        return ChannelRule(inputs, activations, width, rolled, chunks, systems, remainders, biases)
+        shrinkage = None if is_bounded(activations) else cake.shared(f32, keys, stages=preparers)
+        return ChannelRule(inputs, activations, width, rolled, chunks, systems, remainders, biases, shrinkage)
 
     def fetch(self, batch: Index, token: Index, head: Index) -> Tile:
         return self.inputs.beta.load(square().per_row, at=(batch, token, head), axes=(1, None))
 
     def preparer(self, me: Index, head: Index, scale: Callable[[], float | Scalar]) -> Preparer:
         activations, bias, keys = self.activations, self.inputs.dt_bias, self.chunks[0].keys.shape[1]
-        gates = Gates(activations.gate, activations.lower_bound, self.inputs.rate(head), self.biases[me])
+        gates = Gates(activations, self.inputs.rate(head), self.biases[me])
         if activations.gate != "given":
             channels = cake.blocked(1, keys, run=keys // 32)
             gates.set_bias(bias.load(channels, at=(head, 0)).to(f32) if bias else cake.zeros(f32, channels))
         rolled = not gates.bounded if self.rolled is None else self.rolled
         settings = (activations.beta_ceiling, activations.normalize, scale())
-        own = Preparer(gates, *settings, self.systems[me], self.remainders[me], self.width, rolled)
+        shrinkage = None if self.shrinkage is None else self.shrinkage[me]
+        own = Preparer(gates, *settings, self.systems[me], self.remainders[me], shrinkage, self.width, rolled)
         own.set_identity()
         cake.sync_warp()
         return own
+
+
+def is_bounded(activations: Activations) -> bool:
+    return activations.gate == "sigmoid" and activations.lower_bound >= SAFE_BOUND
+
+
+def short_softplus_in_bits(x: Tile) -> Tile:
+    """`log2(1 + 2^x)` to f16's relative precision, with one special function."""
+    small = cake.exp2(-abs(x))
+    series = cake.fma(small, *LOG_SERIES[:2])
+    for coefficient in LOG_SERIES[2:]:
+        series = cake.fma(series, small, coefficient)
+    return cake.fma(series, small, cake.maximum(x, 0.0))
 
 
 @dataclass(frozen=True)
 class Gates:
     """A head's gate activation, which gives minus the log decay in units of 1 / GATE_UNIT bits."""
 
-    kind: str
-    lower_bound: float
+    activations: Activations
     rate: float | Scalar
     offsets: View
 
     @property
     def bounded(self) -> bool:
-        return self.kind == "sigmoid" and self.lower_bound >= SAFE_BOUND
+        return is_bounded(self.activations)
 
     @property
     def _ceiling(self) -> float:
-        return -self.lower_bound * LOG2E * GATE_UNIT
+        return -self.activations.lower_bound * LOG2E * GATE_UNIT
 
     def set_bias(self, bias: Tile) -> None:
-        if self.kind == "sigmoid":
+        if self.activations.gate == "sigmoid":
             self.offsets.store(bias * (self.rate * -LOG2E) - cake.log2(cake.var(self._ceiling)))
         else:
             self.offsets.store(bias * LOG2E)
 
     def activate(self, raw: Tile, first: int) -> Tile:
-        if self.kind == "given":
+        if self.activations.gate == "given":
             fall = raw.to(f32) * (-LOG2E * GATE_UNIT)
         else:
             offsets = self.offsets.load(raw.layout.per_col, at=first)
-            if self.kind == "sigmoid":
+            if self.activations.gate == "sigmoid":
                 fall = cake.rcp(cake.exp2(cake.fma(raw.to(f32), self.rate * -LOG2E, offsets)) + 1 / self._ceiling)
             else:
-                fall = softplus_in_bits(cake.fma(raw.to(f32), LOG2E, offsets)) * (self.rate * GATE_UNIT)
+                fall = short_softplus_in_bits(cake.fma(raw.to(f32), LOG2E, offsets)) * (self.rate * GATE_UNIT)
         return fall.to(f16) if self.bounded else cake.minimum(fall.to(f16), GATE_LIMIT * GATE_UNIT)
 
 
@@ -219,6 +238,8 @@ class Preparer:
     """16 rows each of L, A and the identity."""
     remainders: View
     """What rounding to bf16 took from K e^-G. With one key repeated, its errors would pile up in the state."""
+    shrinkage: View | None
+    """Without a bound: e^G[-1] as the pairs count it. With one, that is the chunk's own decay."""
     width: int
     rolled: bool
 
@@ -247,8 +268,7 @@ class Preparer:
     def _decay_and_pair(self, chunk: Chunk, valid: Index) -> tuple[list[Tile], list[Tile]]:
         """Decay the keys and any queries in place. Give L and A before masking, and the Gram matrices of K and Q."""
         (row, col), width, bounded = coordinates(), self.width, self.gates.bounded
-        minus_one = cake.where(col < valid, -1 / GATE_UNIT, 0.0)
-        up_to, after = (cake.where(side, minus_one, 0.0).to(f16) for side in (col <= row, col > row))
+        up_to = cake.where((col <= row) & (col < valid), -1 / GATE_UNIT, 0.0).to(f16)
         strips = range(0, chunk.probes.shape[0], CHUNK)
         pairs, squares = ([cake.zeros(f32, square()) for _ in strips] for _ in range(2))
         for first in (cake.range if self.rolled else range)(0, chunk.keys.shape[1], width):
@@ -266,15 +286,15 @@ class Preparer:
             for at, each in zip(strips, decayed, strict=True):
                 chunk.probes.rows(at, CHUNK).cols(first, width).stmatrix(each)
             store_last_row(chunk.decay, decay * 2.0**-CENTRE if bounded else decay, first)
-            # Without a bound, a key decays to the chunk's end at once, instead of growing back to its start first.
-            grown_keys, remainder = split(keys * cake.exp2(-log_decay if bounded else product(after, fall)))
+            if self.shrinkage is not None:
+                log_decay = cake.full(f32, square(width), PAIR_CENTRE)
+                cake.mma(log_decay, up_to, cake.minimum(fall, PAIR_LIMIT * GATE_UNIT))
+                decay = cake.exp2(log_decay)
+                decayed = [(each * decay).to(bf16) for each in probes]
+                store_last_row(self.shrinkage, decay, first)
+            grown_keys, remainder = split(keys * cake.exp2(-log_decay))
             chunk.updates.cols(first, width).stmatrix(grown_keys)
             self.remainders.cols(first, width).stmatrix(remainder)
-            if not bounded:
-                centred = product(up_to, cake.minimum(fall, PAIR_LIMIT * GATE_UNIT)) + PAIR_LIMIT * CHUNK / 2
-                decay = cake.exp2(centred)
-                decayed = [(each * decay).to(bf16) for each in probes]
-                grown_keys = (keys * cake.exp2(-centred)).to(bf16)
             for total, each in zip(pairs, decayed, strict=True):
                 cake.mma(total, each, grown_keys.T)
         return pairs, squares
@@ -282,6 +302,7 @@ class Preparer:
     def _fold_into_keys(self, chunk: Chunk, inverse: Tile) -> None:
         """Multiply the keys by `inverse`, both to 16 bits. Rows are channels here: shared memory transposes them."""
         high, low = (part.T for part in split(inverse))
+        shrinkage = chunk.decay if self.shrinkage is None else self.shrinkage
         channels, layout = chunk.updates.shape[1], cake.fragment(64, CHUNK, warps=1)
         for first in range(0, channels, 64):
             updates = chunk.updates.cols(first, 64).T
@@ -289,8 +310,7 @@ class Preparer:
             folded = product(lost, high)
             for part in (low, high):
                 cake.mma(folded, keys, part)
-            if self.gates.bounded:
-                folded *= load_decay_by_rows(chunk.decay.cols(first, 64), layout)
+            folded *= load_decay_by_rows(shrinkage.cols(first, 64), layout)
             cake.sync_warp()
             updates.stmatrix(folded.to(bf16))
 

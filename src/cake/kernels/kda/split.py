@@ -202,16 +202,18 @@ def scan_segments(
                 halves.rows(SCANNED * number, SCANNED).T.stmatrix(half)
             cake.fence()
             team.sync()
+            # These overlap the products, and the next fence finds the stores done.
+            gained = written.load(layout, at=(batch, cut, head, 0, first))
+            next_skipped = cake.var(plan[cut + 1, SKIPPED])
+            carried.store(state, at=(batch, 2 * cut, head, 0, first))
             full, sums = ring.wait(), cake.empty(f32, (keys, 2 * SCANNED))
             cake.wgmma(sums, matrices[full].rows(keys, keys), halves.T, accumulate=False, commit=False)
             cake.wgmma(sums, matrices[full].rows(0, keys), halves.T)
-            gained = written.load(layout, at=(batch, cut, head, 0, first))
-            opens.set((plan[cut + 1, SKIPPED] == 0) | (cut + 1 == leading))
-            carried.store(state, at=(batch, 2 * cut, head, 0, first))
             cake.wgmma_wait(0)
             ring.release(full)
             team.sync()
             state.set(sums[:, :SCANNED] + sums[:, SCANNED:] + gained)
+            opens.set((next_skipped == 0) | (cut + 1 == leading))
             with cake.when(opens, rare=True):
                 carried.store(state, at=(batch, 2 * cut + 1, head, 0, first))
 
