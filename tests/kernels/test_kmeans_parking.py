@@ -71,7 +71,9 @@ def test_labels_stay_exact_as_centroids_stop_and_move_again(kind, dtype, d, targ
         else:
             np.testing.assert_array_equal(labels[0], distances.argmin(1))
         seen.append((counts[parking.PARKED, 0], listed[0, 0]))
-    assert seen[:2] == [(0, 0), (240, n)] and seen[2][0] == 206 and 0 < seen[2][1] < n // 3
+    parked, searching = zip(*seen, strict=True)
+    assert parked[:3] == (0, 240, 206) and searching[0] == 0 and 0 < searching[2] < n // 3
+    assert searching[1] < n if dtype is BF16 and d <= 256 else searching[1] == n  # In place, only the doubtful are.
 
 
 @exhaustive

@@ -121,33 +121,23 @@ def test_what_does_not_fit_is_labelled_in_pieces(shape, monkeypatch):
     np.testing.assert_array_equal(labels, nearest(x, centroids))
 
 
-@pytest.mark.parametrize(("offset", "route"), [(0, 0), (100, -1)], ids=str)
-def test_a_large_16_bit_assign_hands_only_its_doubtful_points_to_the_screen(offset, route, monkeypatch):
+@pytest.mark.parametrize(
+    ("crowded", "route"), [(0, 0), (20, -1), pytest.param(20, 0, marks=pytest.mark.exhaustive)], ids=str
+)
+def test_a_large_16_bit_assign_hands_only_its_crowded_points_to_the_screen(crowded, route, monkeypatch):
     monkeypatch.setattr(plan, "LEAST_GUARDED", 1)
     monkeypatch.setattr(plan, "_route_in_place", lambda *_: ASSIGN.on("sm_90a").routes[route])
     x, centroids = (
-        (normal(2 * rows, 16) / 3 + offset).astype(ml_dtypes.bfloat16).reshape(2, rows, 16) for rows in (100, 40)
+        (normal(2 * rows, 16) / 3 + 100).astype(ml_dtypes.bfloat16).reshape(2, rows, 16) for rows in (100, 80)
     )
+    x[:, :crowded] = centroids[:, 40:] = -100
     labels = np.empty((2, 100), np.int32)
     guarded, *screened = plan.plan_assign(x, centroids, labels, "l2").each_time
     guarded()
     doubtful, listed = guarded.args[3:5]
-    assert (doubtful[0] > MOST_SETTLED) == listed[:, 0].all() == bool(offset) and listed[:, 0].max() < 90
+    assert (doubtful[0] > MOST_SETTLED) == bool(crowded) and (listed[:, 0] == crowded).all()
     for launch in screened:
         launch()
-    np.testing.assert_array_equal(labels, nearest(x, centroids))
-
-
-@pytest.mark.exhaustive
-def test_the_fused_assign_hands_over_only_the_points_with_too_many_rivals_to_list(monkeypatch):
-    monkeypatch.setattr(plan, "LEAST_GUARDED", 1)
-    x, centroids = ((normal(rows, 16) / 3 + 100).astype(ml_dtypes.bfloat16)[None] for rows in (100, 100))
-    x[0, :20] = centroids[0, 50:] = -100
-    labels = np.empty((1, 100), np.int32)
-    launches = plan.plan_assign(x, centroids, labels, "l2").each_time
-    for launch in launches:
-        launch()
-    assert launches[0].args[4][0, 0] == 20
     np.testing.assert_array_equal(labels, nearest(x, centroids))
 
 
@@ -162,7 +152,7 @@ def test_crowded_groups_are_decided_without_subtraction(kind, monkeypatch):
     monkeypatch.setattr(recheck, "nearest_by_subtraction", lambda *_: -7)
     x, centroids = (rows[None] for rows in drawn(kind))
     labels = np.empty((1, N), np.int32)
-    simulate(assign_screened.trace({"D": D}), [x, centroids, labels], sm_count=1)
+    simulate(assign_screened.trace({"D": D}), [x, centroids, labels])
     assert (labels == nearest(x, centroids)).mean() > 0.9
 
 

@@ -39,7 +39,7 @@ def card(monkeypatch, request):
     monkeypatch.setattr(FakeDriver, "cuPointerGetAttribute", pointer_attribute, raising=False)
     monkeypatch.setattr(transfer, "CHUNK_BYTES", 100)
     monkeypatch.setattr(transfer, "WORTHWHILE_BYTES", 200)
-    monkeypatch.setattr(rows, "SMALL_BYTES", 0)
+    monkeypatch.setattr(rows, "LEAST_PIECE_BYTES", 0)
     monkeypatch.setattr(rows, "room_bytes", lambda: 16 * PIECE)
     fake = request.getfixturevalue("fake")
     fake.copies, fake.allocations, fake.is_pinned, fake.copy_status = copies, allocations, False, 0

@@ -27,6 +27,8 @@ Result = TypeVar("Result")
 MIB = 1 << 20
 SHARE_OF_FREE_MEMORY, SIMULATED_BYTES = 0.7, 1024 * MIB
 PIECE_BYTES, SMALL_BYTES, BUFFERS = 1024 * MIB, 64 * MIB, 3
+LEAST_PIECE_BYTES = 256 * MIB
+"""A smaller piece arrives sooner than the host can launch the work on it and read the result."""
 _ON_THIS_WORKER: dict[int, Array] = {}
 """The GPU's copies of the Dask blocks that this process holds, by identity."""
 
@@ -83,7 +85,7 @@ class HostRows:
         self.shape, self.dtype = self.matrix.shape, self.matrix.dtype
         row_bytes = self.shape[1] * self.dtype.itemsize
         self.fits = self.shape[0] * row_bytes <= (room := room_bytes())
-        wanted = max(room // 16, min(room // (BUFFERS + 1), SMALL_BYTES))
+        wanted = max(room // 16, min(room // (BUFFERS + 1), LEAST_PIECE_BYTES))
         self._step = max(1, min(PIECE_BYTES // (4 if is_sparse(x) else 1), wanted) // row_bytes)
         self.starts = list(range(0, self.shape[0], self._step))
         self._spare = room // (self._step * row_bytes) - BUFFERS - 1  # The work on a piece needs room too.
@@ -166,8 +168,8 @@ class HostRows:
                     if number in places.arrived:
                         yield places.arrived[number]
                         continue
-                    host, chunks, target = sending[0].result()
-                    transfer.finish(chunks)
+                    host, senders, target = sending[0].result()
+                    transfer.finish(senders)
                     sending.popleft()
                     if number in places.kept:
                         places.arrived[number] = target[: len(host)]
@@ -175,7 +177,7 @@ class HostRows:
                     send_more(1)  # The work has waited for its result, so that buffer is free.
             finally:
                 sent = [each.result() for each in sending if not each.cancel() and not each.exception()]
-                transfer.abandon([chunk for each in sent for chunk in each.chunks])
+                transfer.abandon([future for each in sent for future in each.senders])
 
 
 @dataclass
@@ -189,7 +191,7 @@ class _Places:
 
 class _Sent(NamedTuple):
     host: np.ndarray
-    chunks: list[Future[None]]
+    senders: list[Future[None]]
     target: DeviceArray
 
 

@@ -63,7 +63,6 @@ def assign_biased(
     take_turns: bool = True,
     strips: int = 1,
     group: int = 8,
-    listing: bool | None = None,
     doubtful: Handover | None = None,
     among: Among | None = None,
     squares: Tensor | None = None,
@@ -74,9 +73,10 @@ def assign_biased(
     resident = d <= 256  # Such points stay in registers; longer ones stream past with the centroids, 64 columns a slot.
     strips, depth = strips if d <= 128 else 1 if resident else 2, cake.cdiv(d, 64) * 64 if resident else 64
     points, used = 64 * strips * teams, min(depth, cake.cdiv(d, 16) * 16)
-    stages = min(stages, (1 << 16) // (depth * width) if resident else 3)
+    stages = min(stages, 512 // depth if resident else 3)
     group = min(group, width // 4) if d <= 128 else 4 if resident else 2  # Longer points leave fewer registers.
-    listing = d <= LONGEST_LISTING and (not doubtful if listing is None else listing)
+    # Lloyd gains more by leaving hard data to the screen, whose rounded copy it keeps.
+    listing = d <= LONGEST_LISTING and not (doubtful and doubtful.given_up)
     rank = cake.cluster(blocks)
     loader = cake.role("loader", warps=4, registers=24)
     search = cake.role("search", warps=4, copies=teams, registers=min(240, 480 // teams))
@@ -180,7 +180,6 @@ def assign(
     take_turns: bool = tune(True, False),
     strips: int = tune(1, 2),
     group: int = tune(8, 16, 4),
-    listing: bool | None = None,
     doubtful: Handover | None = None,
     among: Among | None = None,
     squares: Tensor | None = None,
@@ -189,5 +188,5 @@ def assign(
     bias = cake.scratch(f32, (x.shape[0], cake.cdiv(centroids.shape[1], width) * width))
     centroid_bias(centroids, bias, count=among and among.centroids)
     tiling = dict(teams=teams, strips=strips, width=width, stages=stages, blocks=blocks)
-    extras = dict(listing=listing, doubtful=doubtful, among=among, squares=squares)
+    extras = dict(doubtful=doubtful, among=among, squares=squares)
     assign_biased(x, centroids, bias, labels, take_turns=take_turns, group=group, **tiling, **extras)

@@ -10,20 +10,13 @@ from cake.kernels.kmeans.doubts import when_given_up
 
 B, N, SLOTS = cake.dims("B N S")
 GROUP, CHUNK = 8, 2048
-CROWD = 16
-"""Tensor cores take two groups at a time."""
 ROUND = 16
 """A group's candidates are measured so many at a time."""
 
 
 @cake.schedule(target=EVERY_TARGET, name="kmeans-collect-doubts", dependent=True)
 def collect_doubts(
-    labels: Tensor[i32, B, N],
-    groups: InOut[i32, 1],
-    doubts: Out[i32, SLOTS],
-    doubtful: Tensor[i32, 2] | None,
-    *,
-    crowd: int = CROWD,
+    labels: Tensor[i32, B, N], groups: InOut[i32, 1], doubts: Out[i32, SLOTS], doubtful: Tensor[i32, 2] | None
 ) -> None:
     """Append a chunk's points in doubt, as `batch * N + row`, bucketed by their negative labels.
 
@@ -48,7 +41,7 @@ def collect_doubts(
 
         # One scan places both kinds of bucket: the large in the high half of a word, and the small in the low.
         size = buckets[cake.thread()]
-        is_large, padding = size >= GROUP, -size % crowd
+        is_large, padding = size >= GROUP, -size % GROUP
         room = cake.where(is_large, size + padding << 16, size)
         through = cake.warp_scan("add", room)
         with cake.when(cake.lane() == 31):
@@ -61,7 +54,7 @@ def collect_doubts(
         used = (whole >> 16) + (whole & 0xFFFF)
         buckets[cake.thread()] = start
         with cake.leader():
-            claimed[0] = crowd * groups.atomic("add", cake.cdiv(used, crowd), at=0, mask=used > 0, fetch=True)
+            claimed[0] = GROUP * groups.atomic("add", cake.cdiv(used, GROUP), at=0, mask=used > 0, fetch=True)
         team.sync()
 
         for nth, (label, rank) in enumerate(zip(found, ranks, strict=True)):
@@ -69,7 +62,7 @@ def collect_doubts(
             doubts.store(point, at=claimed[0] + buckets[label % team.threads] + rank, mask=label < 0)
         for nth in cake.range(cake.where(is_large, padding, 0)):
             doubts[claimed[0] + start + size + nth] = -1
-        doubts.store(-1, at=claimed[0] + used + cake.thread(), mask=cake.thread() < -used % crowd)
+        doubts.store(-1, at=claimed[0] + used + cake.thread(), mask=cake.thread() < -used % GROUP)
 
 
 def nth_set_bit(word: Scalar, through: Scalar, nth: Scalar) -> tuple[Scalar, Scalar]:
@@ -84,26 +77,17 @@ def nth_set_bit(word: Scalar, through: Scalar, nth: Scalar) -> tuple[Scalar, Sca
     return lane, bit
 
 
-def prefetch(point: Scalar, size: int, x: Tensor, labels: Tensor, masks: Tensor) -> None:
-    """What the recheck reads of each lane's point, one thing after another. `size` lanes have different points."""
-    (_, n, d), turn, turns = x.shape, cake.lane() // size, 32 // size
-    batch, row, line = point // n, point % n, 128 // x.dtype.size
-    with cake.when(point >= 0):
-        labels.prefetch((batch, row))
-        for tile in cake.range(turn, masks.shape[1], turns):
-            masks.prefetch((batch, tile, row, 0))
-        for col in cake.range(turn * line, d, turns * line):
-            x.prefetch((batch, row, col))
-
-
 class DoubtGroup:
-    """A warp's group. Each lane has point `lane % size` as `row`; a padded place repeats the first point."""
+    """A warp's group. Each lane has point `lane % 8` as `row`; a padded place repeats the first point."""
 
-    def __init__(self, point: Scalar, size: int, x: Tensor, labels: Tensor, masks: Tensor, k: Index) -> None:
-        n, first = x.shape[1], cake.shuffle(point, lane=0)
-        self.size, self.batch = size, cake.var(first // n)
-        self.row = cake.var(cake.where(point < 0, first, point) - self.batch * n)
+    def __init__(self, point: Scalar, x: Tensor, labels: Tensor, masks: Tensor, k: Index) -> None:
+        (_, n, d), first, line = x.shape, cake.shuffle(point, lane=0), 128 // x.dtype.size
+        self.is_padding, self.batch = point < 0, cake.var(first // n)
+        self.row = cake.var(cake.where(self.is_padding, first, point) - self.batch * n)
         code = labels[self.batch, self.row]
+        for col in cake.range(cake.lane() // GROUP * line, d, 4 * line):  # Else each step along a row waits for DRAM.
+            x.prefetch((self.batch, self.row, col))
+        self.rows = [cake.shuffle(self.row, lane=nth) for nth in range(GROUP)]
         self.candidate = (-1 - code) % MANY
         self._masks, self._k, self._unscreened = masks, k, cake.ballot(code == UNSCREENED) != 0
         alike = cake.ballot((code != cake.shuffle(code, lane=0)) | (-1 - code < MANY)) == 0
@@ -113,11 +97,11 @@ class DoubtGroup:
     def rounds(self) -> Iterator[Scalar]:
         """A run-time loop over the candidates of any of its points. Each lane gets number `lane % 16`, or -1."""
         lane, tiles = cake.lane(), cake.cdiv(self._k, TILE)
+        first_tiles = [cake.shuffle(self.candidate // TILE, lane=nth) for nth in range(GROUP)]
         for base in cake.range(0, tiles, 8):
             tile = base + lane // 4
             word = cake.var(cake.where(self._unscreened & (tile < tiles), -1, 0))
-            for nth in range(self.size):
-                row, first_tile = (cake.shuffle(each, lane=nth) for each in (self.row, self.candidate // TILE))
+            for row, first_tile in zip(self.rows, first_tiles, strict=True):
                 word |= self._masks.load(
                     at=(self.batch, tile, row, lane % 4), mask=(tile >= first_tile) & (tile < tiles)
                 )

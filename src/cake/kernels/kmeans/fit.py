@@ -59,8 +59,7 @@ class Fit:
     @property
     def launches(self) -> list[Repeated]:
         """Those that take longest to compile come first."""
-        slowest = [self._assign[-1], *self._update, *self._assign[:-1]]
-        return [*slowest, *self._setup, *self._measure, *self._add_shifts, *self._one_cluster]
+        return [*self._update, *self._assign, *self._setup, *self._measure, *self._add_shifts, *self._one_cluster]
 
     def variances(self) -> np.ndarray:
         """Each batch's mean variance of a feature, from the inertia of a single cluster. It waits for the GPU."""

@@ -10,6 +10,7 @@ import math
 import cake
 from cake import InOut, Out, Scalar, Tensor, f32, f64, i32
 from cake.helpers.portable import EVERY_TARGET, follow_previous_launch
+from cake.kernels.kmeans.doubts import MOST_SETTLED
 from cake.kernels.kmeans.exact import Centre, Point, distances
 from cake.kernels.kmeans.scan import BlockScan, own_run
 from cake.kernels.kmeans.subsets import Listed
@@ -33,6 +34,7 @@ def park(
     members: Out[i32, 2, K],
     counts: Out[i32, 2, 4],
     listed: InOut[i32, 1, "N + 1"],
+    doubtful: Out[i32, 2] | None,
     assigns: i32,
     *,
     width: int = 128,
@@ -42,6 +44,7 @@ def park(
 
     Centroids are searched `width` at a time. Parking makes every point search all of the parked ones, and costs as much
     as `overhead` more. It is done once as much has been spent on still centroids, if the assigns left can repay it.
+    `doubtful` belongs to a guarded assign that makes that search in place, and gives up at once in other iterations.
     """
     k, team = is_parked.shape[0], cake.role("park", warps=16)
     scans = BlockScan(team), BlockScan(team)
@@ -78,6 +81,8 @@ def park(
                 counts.store(cake.full(i32, cake.private(4), count), at=(side, 0))
             history[ASSIGNS], history[PARKS_NOW], listed[0, 0] = done + 1, parks.to(i32), 0
             history[WASTED] = cake.where(parks, 0, cake.minimum(wasted + saving, 1 << 30))
+            if doubtful is not None:
+                doubtful[0], doubtful[1] = 0, cake.where(parks, 0, MOST_SETTLED + 1)
 
 
 @cake.schedule(target=EVERY_TARGET, name="kmeans-gather-sides", static=[D], dependent=True)
@@ -109,13 +114,14 @@ def choose_sides(
     counts: Out[i32, 2, 4],
     sides: Out[Centre, 2, K, D],
     listed: InOut[i32, 1, "N + 1"],
+    doubtful: Out[i32, 2] | None,
     assigns: i32,
     *,
     width: int = 128,
     overhead: int = 512,
 ) -> None:
     """Each side's centroids in `sides`, in order, so that ties still go to the lowest index."""
-    park(shifts, is_parked, history, members, counts, listed, assigns, width=width, overhead=overhead)
+    park(shifts, is_parked, history, members, counts, listed, doubtful, assigns, width=width, overhead=overhead)
     gather_sides(centroids, members, counts, sides)
 
 
@@ -128,8 +134,13 @@ def list_undecided(
     parked_bounds: Tensor[f32, 1, 2, N],
     held: InOut[i32, N],
     listed: InOut[i32, 1, "N + 1"],
+    *,
+    in_place: bool = False,
 ) -> None:
-    """After the active side's search: the points that must search the parked side."""
+    """After the active side's search: the points that must search the parked side.
+
+    When that is all of them, a search `in_place` has come before, and has listed those that it left in doubt.
+    """
     n, team = held.shape[0], cake.role("list", warps=4)
     block = cake.grid(cake.cdiv(n, POINTS_A_THREAD * team.threads))
     with team:
@@ -142,7 +153,8 @@ def list_undecided(
             for point, (_, is_decided), has_moved in zip(points, loaded, moved, strict=True):
                 wanted.append((point < n) & ((history[PARKS_NOW] != 0) | (has_moved & ~is_decided)))
                 held.store(cake.where(wanted[-1], LISTED, MOVED), at=point, mask=wanted[-1] | has_moved)
-            Listed(listed).append(0, points, wanted)
+            with cake.when(history[PARKS_NOW] == 0 if in_place else True):
+                Listed(listed).append(0, points, wanted)
 
 
 def nearer_by_subtraction(

@@ -155,16 +155,20 @@ def _parked(route: Route | None, search: _Search, iterations: Iterations) -> Pla
     )
     space, squares = _Workspace.of(x, k), arrays.empty(x, (1, n), f32) if route else None
     once, search_active = _repeated(route, active, space, squares)
+    doubtful, search_in_place = None, []
     if route:
         origin = arrays.zeros(centroids, (1, 1, d))
         once.append(partial(own_distances, x, origin, nearest_parked, None, squares, metric="l2"))
-    state = (iterations.shifts, is_parked, history, members, counts, sides, listed, iterations.most_assigns)
+        doubtful = arrays.empty(x, (2,), i32)
+        search_in_place = [_guarded(route, parked._replace(doubtful=doubtful), squares, remember=True)]
+    state = (iterations.shifts, is_parked, history, members, counts, sides, listed, doubtful, iterations.most_assigns)
     return Plan(
         once,
         [
             partial(choose_sides, centroids, *state, **parking_prices(d, size)),
             *search_active,
-            partial(list_undecided, iterations.shifts, history, counts, *bounds, held, listed),
+            *search_in_place,
+            partial(list_undecided, iterations.shifts, history, counts, *bounds, held, listed, in_place=bool(route)),
             *_screened(parked, _Workspace.of(x, k, space.masks)),
             partial(join_sides, x, centroids, members, counts, *bounds, nearest_parked, held, labels),
         ],

@@ -5,7 +5,7 @@ import math
 import cake
 from cake import InOut, Scalar, Strided, Tensor, Tile, f32, f64, i32, tf32, u32
 from cake.helpers.portable import EVERY_TARGET, follow_previous_launch
-from cake.kernels.kmeans.doubt_groups import CHUNK, CROWD, GROUP, ROUND, DoubtGroup, collect_doubts, prefetch
+from cake.kernels.kmeans.doubt_groups import GROUP, ROUND, DoubtGroup, collect_doubts
 from cake.kernels.kmeans.doubts import summation_error, when_given_up
 from cake.kernels.kmeans.exact import Centre, Nearest, Point, require_whole_vectors, widened
 from cake.kernels.kmeans.subsets import searched
@@ -14,24 +14,22 @@ B, N, K, D, TILES, SLOTS = cake.dims("B N K D T S")
 NO_COLUMN = 2**31 - 1
 
 
-def candidate_distances(
-    x: Tensor, centroids: Tensor, batch: Scalar, rows: list[Scalar], cols: list[Scalar], metric: str
-) -> Tile:
+def candidate_distances(x: Tensor, centroids: Tensor, group: DoubtGroup, cols: list[Scalar], metric: str) -> Tile:
     """Eight lanes share out the columns of the group's rows and of the centroids `cols`. Each ends with one row.
 
     For `cosine` and `dot`, which cancel, it gives float64 numbers that rise with the distance.
     """
-    dtype = f32 if metric == "l2" else f64
+    dtype, batch = f32 if metric == "l2" else f64, group.batch
     run = 4 if f32 in (x.dtype, centroids.dtype) or dtype is f64 else 8
     layout, lane = cake.private(run, len(cols)), cake.lane() % GROUP
-    sums, squares = [cake.zeros(dtype, layout.per_row) for _ in rows], cake.zeros(dtype, layout.per_row)
+    sums, squares = [cake.zeros(dtype, layout.per_row) for _ in group.rows], cake.zeros(dtype, layout.per_row)
     for first in cake.range(0, x.shape[2], GROUP * run):
         col = first + lane * run
         loaded = [centroids.load(cake.private(run), at=(batch, at, col)) for at in cols]
         theirs = widened(cake.concatenate(loaded, 0), dtype)
         if metric == "cosine":
             squares += (theirs * theirs).sum(axis=1)
-        for total, row in zip(sums, [x.load(layout.per_col, at=(batch, at, col)) for at in rows], strict=True):
+        for total, row in zip(sums, [x.load(layout.per_col, at=(batch, at, col)) for at in group.rows], strict=True):
             left = theirs - widened(row, dtype) if metric == "l2" else theirs
             total += (left * (left if metric == "l2" else -widened(row, dtype))).sum(axis=1)
     for bit in (4, 2, 1):  # A lane keeps half of its rows, and adds its neighbour's part of them.
@@ -46,12 +44,9 @@ def candidate_distances(
 def nearest_by_subtraction(x: Tensor, centroids: Tensor, group: DoubtGroup, metric: str) -> Scalar:
     """Each lane's label. In each round, a quarter of the warp takes four candidates."""
     nearest = Nearest(f32 if metric == "l2" else f64)
-    rows = [cake.shuffle(group.row, lane=nth) for nth in range(GROUP)]
     for col in group.rounds():
         cols = [cake.shuffle(col, lane=cake.lane() // GROUP * 4 + nth) for nth in range(4)]
-        for distance, at in zip(
-            candidate_distances(x, centroids, group.batch, rows, cols, metric).regs, cols, strict=True
-        ):
+        for distance, at in zip(candidate_distances(x, centroids, group, cols, metric).regs, cols, strict=True):
             nearest.update(distance, at)
     for bit in (8, 16):
         nearest.update(cake.shuffle(nearest.distance, xor=bit), cake.shuffle(nearest.label, xor=bit))
@@ -69,11 +64,10 @@ def tf32_parts(values: Tile) -> tuple[Tile, Tile]:
 
 
 def local_products(x: Tensor, centroids: Tensor, group: DoubtGroup, cols: list[Scalar]) -> tuple[Tile, Tile, Scalar]:
-    """With the common candidate as origin: 16 candidates times the points, and the squared lengths of both."""
-    layout, batch = cake.fragment(ROUND, group.size, warps=1), group.batch
-    rows = [cake.shuffle(group.row, lane=first + cake.lane() // 4) for first in range(0, group.size, 8)]
-    large, small = cake.zeros(f32, layout), cake.zeros(f32, layout)
-    their_squares, own_squares = (cake.zeros(f32, cake.private(8, len(each)).per_row) for each in (cols, rows))
+    """With the common candidate as origin: 16 candidates times the 8 points, and the squared lengths of both."""
+    layout, piece, batch = cake.fragment(ROUND, GROUP, warps=1), cake.private(8), group.batch
+    row, large, small = cake.shuffle(group.row, lane=cake.lane() // 4), cake.zeros(f32, layout), cake.zeros(f32, layout)
+    their_squares, own_squares = cake.zeros(f32, cake.private(8, 2).per_row), cake.zeros(f32, piece.per_row)
     for first in cake.range(0, x.shape[2], 32):
 
         def load(rows: Tensor, at: Scalar, first: Scalar = first) -> Tile:
@@ -82,8 +76,7 @@ def local_products(x: Tensor, centroids: Tensor, group: DoubtGroup, cols: list[S
             return cake.concatenate([rows.load(cake.private(run), at=(batch, at, col)) for col in starts], 1).to(f32)
 
         origin = load(centroids, group.candidate)
-        theirs = cake.concatenate([load(centroids, at) - origin for at in cols], 0)
-        mine = cake.concatenate([load(x, at) - origin for at in rows], 0)
+        theirs, mine = cake.concatenate([load(centroids, at) - origin for at in cols], 0), load(x, row) - origin
         their_squares += (theirs * theirs).sum(axis=1)
         own_squares += (mine * mine).sum(axis=1)
         (their_high, their_low), (own_high, own_low) = tf32_parts(theirs), tf32_parts(mine)
@@ -91,15 +84,15 @@ def local_products(x: Tensor, centroids: Tensor, group: DoubtGroup, cols: list[S
         cake.mma(small, their_high, own_low.T)
         cake.mma(small, their_low, own_high.T)
     squares = their_squares.relabel(layout.with_extent(1, "partial")).across_lanes("add")
-    return large + small, squares, own_squares.max(axis=0).regs[0]
+    return large + small, squares, own_squares.regs[0]
 
 
-def nearest_by_local_products(x: Tensor, centroids: Tensor, group: DoubtGroup) -> Scalar:
-    """Each lane's label, or -1 if it is still in doubt.
+def nearest_by_local_products(x: Tensor, centroids: Tensor, group: DoubtGroup) -> tuple[Scalar, Scalar]:
+    """Each lane's label, and whether all the group's are beyond doubt.
 
     Within a tight cluster, products cancel no more than its own size makes them. Copies of the origin count as one.
     """
-    layout, error = cake.fragment(ROUND, group.size, warps=1), 2 * summation_error(2 * x.shape[2]) + 2.0**-18
+    layout, error = cake.fragment(ROUND, GROUP, warps=1), 2 * summation_error(2 * x.shape[2]) + 2.0**-18
     least, second, upper = (cake.full(f32, layout, math.inf) for _ in range(3))
     label, first_copy, own_square = cake.full(i32, layout, NO_COLUMN), cake.var(NO_COLUMN), cake.var(0.0)
     for col in group.rounds():
@@ -125,11 +118,9 @@ def nearest_by_local_products(x: Tensor, centroids: Tensor, group: DoubtGroup) -
     margin = 2 * error * cake.warp_reduce("max", own_square) + 1e-30
     chosen = cake.where(at_most + margin < rival, winner, -1)
     chosen = cake.where(lowest > margin, cake.warp_reduce("min", first_copy), chosen)
-    mine = cake.var(-1)
-    for nth, each in enumerate(chosen.regs):
-        is_own = cake.lane() % group.size & 9 == nth // 2 * 8 + nth % 2
-        mine.set(cake.where(is_own, cake.shuffle(each, lane=cake.lane() % 8 // 2), mine))
-    return cake.where(mine == NO_COLUMN, -1, mine)
+    even, odd = (cake.shuffle(each, lane=cake.lane() % GROUP // 2) for each in chosen.regs)
+    mine = cake.where(cake.lane() % 2 == 0, even, odd)
+    return mine, cake.ballot((mine < 0) | (mine == NO_COLUMN)) == 0
 
 
 @cake.schedule(target=EVERY_TARGET, name="kmeans-recheck", dependent=True, blocks_per_sm="occupancy")
@@ -146,8 +137,6 @@ def search_candidates(
     metric: str = "l2",
     aligned: bool = True,
     occupancy: int = 4,
-    crowd: int = CROWD,
-    ahead: bool = True,
 ) -> None:
     """A crowded group is tried on the tensor cores first. Whichever decides, the label is that of subtraction."""
     if aligned:
@@ -160,34 +149,24 @@ def search_candidates(
         cake.assume_disjoint(labels, "a point is in one group")
         cake.assume_written(doubts, "`groups` counts the groups that were written")
         # Neighbouring groups often have the same candidates, which then come from L1.
-        stop, warps = crowd * cake.shuffle(groups[0], lane=0), team.warps * blocks
-        span = cake.where(stop > GROUP * warps, crowd, GROUP)  # Few points are spread over more warps.
-        first, step, lane = span * (block * team.warps + cake.warp()), span * warps, cake.lane() % crowd
-        k = searched(count, centroids.shape[1])
-
-        def points_at(place: Scalar) -> Scalar:
-            return doubts.load(at=place + lane, mask=(place < stop) & (lane < span), other=-1)
-
-        point, upcoming = cake.var(points_at(first)), cake.var(points_at(first + step))
-        if ahead:
-            prefetch(point, crowd, x, labels, masks)
+        first, step = GROUP * (block * team.warps + cake.warp()), GROUP * team.warps * blocks
+        stop, lane = GROUP * cake.shuffle(groups[0], lane=0), cake.lane() % GROUP
+        point = cake.var(doubts.load(at=first + lane, mask=first < stop))
         for at in cake.range(first, stop, step):
-            later, label = points_at(at + 2 * step), cake.var(-1)
-            prefetch(upcoming if ahead else point, crowd, x, labels, masks)
+            upcoming = doubts.load(at=at + step + lane, mask=at + step < stop)
+            group = DoubtGroup(point, x, labels, masks, searched(count, centroids.shape[1]))
+            label, is_decided = cake.var(0), cake.var(False)
             if metric == "l2":
-                both = DoubtGroup(point, crowd, x, labels, masks, k)
-                with cake.when(both.is_crowded):
-                    label.set(nearest_by_local_products(x, centroids, both))
-            for start in cake.range(0, crowd, GROUP):
-                is_own = lane // GROUP == start // GROUP
-                with cake.when(cake.ballot(is_own & (point >= 0) & (label < 0)) != 0):
-                    group = DoubtGroup(cake.shuffle(point, lane=start + lane % GROUP), GROUP, x, labels, masks, k)
-                    label.set(cake.where(is_own, nearest_by_subtraction(x, centroids, group, metric), label))
+                with cake.when(group.is_crowded):
+                    for kept, found in zip(
+                        (label, is_decided), nearest_by_local_products(x, centroids, group), strict=True
+                    ):
+                        kept.set(found)
+            with cake.when(~is_decided):
+                label.set(nearest_by_subtraction(x, centroids, group, metric))
             cake.sync_warp()
-            n = x.shape[1]
-            labels.store(label, at=(point // n, point % n), mask=(cake.lane() < crowd) & (point >= 0))
+            labels.store(label, at=(group.batch, group.row), mask=(cake.lane() < GROUP) & ~group.is_padding)
             point.set(upcoming)
-            upcoming.set(later)
 
 
 @cake.program(target=EVERY_TARGET, name="kmeans-recheck", example={"B": 1, "N": 1 << 20, "K": 1024, "D": 128, "T": 8})
@@ -202,13 +181,11 @@ def recheck_doubts(
     *,
     metric: str = "l2",
     aligned: bool = True,
-    crowd: int = CROWD,
-    ahead: bool = True,
-    occupancy: int = 3,
 ) -> None:
     """Replace the negative labels that the screen left. `groups_in_doubt` must be zero."""
     batches, n = labels.shape
-    doubts = cake.scratch(i32, (batches * (2 * n + CROWD * cake.cdiv(n, CHUNK)),))  # Padding doubles a bucket at most.
-    collect_doubts(labels, groups_in_doubt, doubts, doubtful, crowd=crowd)
+    doubts = cake.scratch(i32, (batches * (2 * n + GROUP),))  # Padding at most doubles them.
+    collect_doubts(labels, groups_in_doubt, doubts, doubtful)
+    occupancy = 4 if x.dtype is f32 and aligned and metric == "l2" else 3  # Conversions need more registers.
     tensors = (x, centroids, masks, groups_in_doubt, doubts, labels, doubtful, count)
-    search_candidates(*tensors, metric=metric, aligned=aligned, occupancy=occupancy, crowd=crowd, ahead=ahead)
+    search_candidates(*tensors, metric=metric, aligned=aligned, occupancy=occupancy)

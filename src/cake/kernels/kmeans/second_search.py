@@ -10,7 +10,7 @@ from cake.helpers.portable import as_operand, in_pieces
 from cake.kernels.kmeans.exact import Nearest, distances
 
 POINTS, WIDTH, DEPTH = 16, 64, 32
-MOST_CANDIDATES = 10
+MOST_CANDIDATES = 20
 """For each point, among `WIDTH` centroids. With more, it is faster to subtract them all."""
 
 
