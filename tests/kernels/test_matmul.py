@@ -1,8 +1,9 @@
+import csv
 import functools
-import json
 import lzma
 import math
 import re
+from collections import defaultdict
 from pathlib import Path
 
 import ml_dtypes
@@ -10,8 +11,8 @@ import numpy as np
 import pytest
 
 from cake.kernels import matmul
-from cake.kernels.gemm import routes
-from cake.kernels.gemm.choice import Sizes, Tiles, _Model, best_tiles
+from cake.kernels.gemm import choice, routes
+from cake.kernels.gemm.choice import Sizes, Tiles, best_tiles
 from cake.kernels.gemm.op import MATMUL
 from cake.kernels.gemm.tiles import tiled
 from cake.runtime import arrays
@@ -122,17 +123,19 @@ def test_tiles_fill_the_card(shape, wanted):
     assert best_tiles(Sizes(1, *shape), 132)[1] == wanted
 
 
-def test_the_model_matches_the_measured_times_also_where_rows_straddle_lines():
-    with lzma.open(Path(__file__).parents[2] / "benchmarks/cost/measurements/gemm.json.xz") as file:
-        measurements = json.load(file)["measurements"]
-    widths = {"cols=256 stages=4 blocks=1": 256, "cols=128 stages=6 blocks=1": 128}
-    ratios = []
-    # Those kernels did not defer their stores, which matters for a short K.
-    for each in (each for each in measurements if each["variant"] in widths and each["shape"]["K"] > 1024):
-        m, n, k = (each["shape"][name] for name in "MNK")
-        model = _Model(Sizes(1, m, n, k, straddles=k % 64 > 0), 132)
-        ratios.append(model.whole(model.sides[0], 128, widths[each["variant"]])[0] / each["time_us"])
-    assert ratios == pytest.approx([1] * 8, rel=0.06)
+def test_the_choice_is_near_the_best_of_the_recorded_tilings(monkeypatch):
+    recorded = defaultdict(dict)
+    with lzma.open(Path(__file__).parents[2] / "benchmarks/tilings.csv.xz", "rt") as file:
+        for form, m, n, k, time, _, *tiles in list(csv.reader(file))[1:]:
+            sizes = Sizes(1, int(m), int(n), int(k), form == "a.T @ b", form != "linear")
+            strides = (sizes.m if sizes.m_last else sizes.k), (sizes.n if sizes.n_last else sizes.k)
+            recorded[sizes._replace(straddles=any(each % 64 for each in strides))][Tiles(*map(int, tiles))] = float(
+                time
+            )
+    monkeypatch.setattr(choice, "DRAM_RATE", 4.3e6)  # The times are an H200's.
+    chosen = {sizes: choice._Model(132, *sizes).best()[1] for sizes in recorded}
+    losses = [times[chosen[each]] / min(times.values()) for each, times in recorded.items() if chosen[each] in times]
+    assert len(losses) > 0.85 * len(recorded) and np.mean(losses) < 1.03
 
 
 def test_the_choice_is_told_whether_rows_straddle_lines(monkeypatch):

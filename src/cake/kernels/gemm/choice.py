@@ -14,37 +14,36 @@ from cake.helpers.operand_ring import DEFERRED_STEPS
 from cake.helpers.stream_k import MOST_PARTS, STEPS_TO_PUBLISH
 from cake.helpers.wgmma_loop import DEPTH
 
-# Times are in microseconds, and rates in bytes a microsecond. They are read off `benchmarks/cost/measurements`.
-_START = 2.2
-_STEP, _STEP_A_COLUMN = 0.031, 0.00244
-"""The tensor cores' time for 128 rows and 64 steps along K, with every multiprocessor at work."""
-_CLOCK_GAIN = 0.17
+# Times are in microseconds, and a step is 64 elements of K. They were fitted to `benchmarks/tilings.csv.xz`.
+DRAM_RATE = 3.05e6
+"""In bytes a microsecond."""
+_START = 2.4
+_STEP, _STEP_A_COLUMN, _LEAST_STEP = 0.027, 0.00206, 0.12
+"""The tensor cores' time for 128 rows, with every multiprocessor at work."""
+_CLOCK_GAIN = 0.2
 """How much faster they are when the others idle."""
-_LATENCY = 1.15
-"""What the loads in flight must cover."""
-DRAM_RATE, _L2_RATE, _SM_LOADS, _SM_STORES = 3.05e6, 13.3e6, 125e3, 62e3
-_SLOWER_ROW = 0.0023
-"""How much longer TMA takes to fill a row outside the tensor with zeros than to load one."""
-_STRADDLING = 1.75
-"""TMA loads a line of 128 bytes at a time, and most rows that do not start on one take two."""
-_CLUSTER, _LAUNCH = 1.0, 1.5
+_LINE, _CROWDED_LINE = 0.00054, 0.00025
+"""Loading 128 bytes, and what that gains when every multiprocessor loads."""
+_RAGGED_LINE, _RAGGED_ROWS = 0.0004, 80
+"""What it gains again once the tiles overhang the result by this many rows and columns."""
+_STRADDLING, _HALF_SLABS = 1.32, 1.8
+"""TMA loads more lines for rows that do not start on one, and for an operand across K in slabs of 32."""
+_LOADS_BESIDE = 0.14
+"""The share of the loads' time that the products do not hide."""
+_STORE, _DEFERRED_STORE = 2.1 / (128 * 256), 0.75
+"""For each element of a tile; and for a whole tile, if its stores leave during the next."""
+_LAUNCH, _A_PART, _A_PARTIAL_SUM = 2.4, 0.05, 1e-6
+"""Adding up the parts of K."""
 _WORTH_MULTICAST = {False: 400, True: 80}
 """It costs about 2 microseconds at the start and the end, and only saves power, unless rows straddle lines."""
-_MEASURED_MARGIN = {1: 1.01, 2: 1.03}
-"""What other tilings must gain on 128 x 256, by its multicast. It comes on top of `_tensor_time`'s 2%."""
-_CLUSTERED_SMS = {2: 1.0, 4: 0.9}
-"""The share of the multiprocessors that clusters of each size can fill."""
-_K_PARTS = (1, 2, 3, 4, 5, 7, 8, 11, 16, 32, 64, 128)
-_SPLIT_TILES = ((128, 256), (128, 128), (64, 192), (64, 128), (64, 64))
-_HEIGHTS = {
-    64: (256, 0, 64 * 192),
-    128: (256, 64 * 48, math.inf),
-    192: (192, 192 * 64, 1 << 18),
-    256: (160, 256 * 64, 1 << 18),
-}
-"""For each height of a tile: its greatest width, and for what share of the result a multiprocessor may take it."""
-_STREAM_K_MARGIN = 1.03
+_LONG, _LONG_MARGIN = 150, 1.03
+"""Long products are bound by power, of which 128 x 256 tiles take least. Others must then gain this much."""
+_STREAM_K_MARGIN = 1.05
 """Its time is the least certain."""
+_K_PARTS = (1, 2, 3, 4, 5, 7, 8, 11, 16, 32, 64, 128)
+_SPLIT_TILES = ((128, 256), (128, 128), (64, 128), (64, 64))
+_HEIGHTS = ((64, 256, 0, 64 * 256), (128, 256, 64 * 64, math.inf), (192, 192, 128 * 112, 1 << 18))
+"""For each height of a tile: its greatest width, and for what share of the result a multiprocessor may take it."""
 FEW_ROWS = 64
 FEW_COLUMNS = 32
 """A transposed tile up to this width is stored straight from registers."""
@@ -81,7 +80,7 @@ class Sizes(NamedTuple):
     k: int
     m_last: bool = False
     n_last: bool = False
-    """Whether these lie along their operands' memory. Tiles then take them in whole slabs of 64."""
+    """Whether these lie along their operands' memory. Tiles then take them in slabs of 64 or 32."""
     straddles: bool = False
     """Whether an operand's rows lie apart by other than a multiple of 128 bytes."""
 
@@ -94,8 +93,7 @@ def best_tiles(sizes: Sizes, sm_count: int) -> tuple[float, Tiles]:
 
 @lru_cache(maxsize=1 << 14)
 def _best(sm_count: int, *sizes: Any) -> tuple[float, Tiles]:
-    model = _Model(Sizes(*sizes), sm_count)
-    return model.or_measured(model.best())
+    return _Model(sm_count, *sizes).best()
 
 
 def parts_of_k(tiles: int, steps: int, sm_count: int, least_steps: int = 4) -> int:
@@ -104,164 +102,122 @@ def parts_of_k(tiles: int, steps: int, sm_count: int, least_steps: int = 4) -> i
 
 
 @cache
-def _tensor_time(rows: int, cols: int) -> float:
-    """The widest tiles are the measured ones, so a narrower one has to promise 2% more."""
-    return (
-        (_STEP * max(rows, 128) + _STEP_A_COLUMN * max(cols, 48) * rows)
-        / 128
-        * (0.98 if (rows, cols) == (128, 256) else 1)
-    )
+def _tile_costs(rows: int, cols: int, in_slabs: bool) -> tuple[float, float, float, float]:
+    """The tensor cores' time for a step, its least, the lines that it loads, and the time to store the tile."""
+    tensor = (_STEP * max(rows, 128) + _STEP_A_COLUMN * cols * rows) / 128
+    lines = rows + cols * (_HALF_SLABS if in_slabs and cols % 64 else 1)
+    return tensor, _LEAST_STEP * rows / 128, lines, _STORE * rows * cols
 
 
-@cache
-def full_step(rows: int, cols: int) -> float:
-    """The time of a step when all multiprocessors load at once."""
-    return max(_tensor_time(rows, cols), 128 * (rows + cols) * 132 / _L2_RATE)
+Side = tuple[bool, int, int, bool]
+"""One way to lay tiles over the result: whether transposed, the extents down and across, and whether in slabs."""
+Timed = tuple[float, Side, int, int, int]
+"""A time, and the side, rows, columns and parts of K that take it."""
 
 
-class _Side(NamedTuple):
-    """One way to lay tiles over the result: their rows go down `tall`, and their columns across `wide`."""
-
-    transposed: bool
-    tall: int
-    wide: int
-    unit: int
-
-    def width(self, across: int) -> int:
-        """Of the narrowest tiles of which this many go across. Wide ones come in sixteens, to be fewer to compile."""
-        cols = -(-self.wide // (across * self.unit)) * self.unit
-        return cols if cols < 128 else cols + -cols % 16
-
-    def evenly(self, most: int) -> int:
-        return self.width(-(-self.wide // most))
+def _width(side: Side, across: int) -> int:
+    """Of the narrowest tiles of which this many go across. Wide ones come in sixteens, to be fewer to compile."""
+    transposed, _, wide, in_slabs = side
+    cols = -(-wide // across)
+    return cols + -cols % (32 if in_slabs or not transposed else 8 if cols <= 128 else 16)
 
 
 class _Model:
-    def __init__(self, sizes: Sizes, sm_count: int) -> None:
-        self.batch, m, n, k, m_last, n_last, self.straddles = sizes
-        self.row_time = 128 / _SM_LOADS * (_STRADDLING if self.straddles else 1)
-        self.sm_count, self.steps, self.elements = sm_count, -(-k // DEPTH), self.batch * m * n
-        self.memory = (2 * self.batch * (m + n) * k + self.elements) / DRAM_RATE
-        self.sides = [_Side(False, m, n, 64 if n_last else 32), _Side(True, n, m, 64 if m_last else 8)]
+    """It runs at every new shape, so its inner steps avoid objects and calls."""
+
+    def __init__(
+        self, sm_count: int, batch: int, m: int, n: int, k: int, m_last: bool, n_last: bool, straddles: bool
+    ) -> None:
+        self.sm_count, self.batch, self.straddles = sm_count, batch, straddles
+        self.steps, self.elements = -(-k // DEPTH), batch * m * n
+        self.memory = (2 * batch * (m + n) * k + self.elements) / DRAM_RATE
+        self.sides: list[Side] = [(False, m, n, n_last), (True, n, m, m_last)]
         if min(m, n) <= FEW_ROWS:
             del self.sides[m >= n]
 
     def best(self) -> tuple[float, Tiles]:
-        """Candidates are screened by their waves and steps alone, and only the best few are timed in full."""
         share = self.elements / self.sm_count
-        if len(self.sides) == 1:
-            found = self.whole(self.sides[0], 64, self.sides[0].evenly(FEW_ROWS))
-        else:
-            ranked: list[tuple[float, _Side, int, int]] = []
-            good_enough = 1.07 * share * full_step(128, 256) / (128 * 256)
-            for rows, (_, low, high) in _HEIGHTS.items():
-                if low <= share < high:
-                    ranked = sorted([*ranked, *self.filling(self.sides[0], rows), *self.filling(self.sides[1], rows)])
-                    if ranked[0][0] < good_enough:
-                        return self.whole(*ranked[0][1:])
-            found = self.whole(*ranked[0][1:])
-            if ranked[1][0] < 1.04 * ranked[0][0] and share < 128 * 256:
-                found = min(found, self.whole(*ranked[1][1:]))
-        least = self.time(self.sm_count, share * self.steps * _STEP_A_COLUMN / 120, _LAUNCH + _CLUSTER)
-        return found if self.steps < 8 or found[0] < 1.05 * least else min([found, *self.sharing_k()])
+        found = min(self.filling(share))
+        if share < 128 * 128 and self.steps >= 16 and found[0] > 1.2 * self.memory + _START + _LAUNCH:
+            found = min([found, *self.splitting()])
+        elif found[0] > _LONG and min(self.sides[0][1:3]) >= 256:
+            widest = self.timed(self.sides[0], 128, 256)
+            found = widest if widest[0] < _LONG_MARGIN * found[0] else found
+        if 128 * 128 <= share < 1 << 18 and self.steps >= 64:
+            time, tiles = min(map(self.streamed, self.sides))
+            if _STREAM_K_MARGIN * time < found[0]:
+                return time, tiles
+        return found[0], self.tiles(*found)
 
-    def or_measured(self, found: tuple[float, Tiles]) -> tuple[float, Tiles]:
-        """The tile that has been timed beside cuBLAS stays, unless another is clearly faster."""
-        side = self.sides[0]
-        if min(side.tall, side.wide) < 256 or 2 * self.elements < 128 * 256 * self.sm_count:
-            return found
-        time, tiles = self.whole(side, 128, 256)
-        return (time, tiles) if time < _MEASURED_MARGIN[tiles.multicast] * found[0] else found
-
-    def filling(self, side: _Side, rows: int) -> list[tuple[float, _Side, int, int]]:
-        """The tiles that fill the fewest waves, and some narrower ones, each after a rough time for one step.
-
-        The largest have no registers left for deferred stores, and so only serve a single wave.
-        """
-        down, wide, sm_count, found = self.batch * -(-side.tall // rows), side.wide, self.sm_count, []
-        waves = -(-down * -(-wide // (_HEIGHTS[rows][0] // side.unit * side.unit)) // sm_count)
-        last = 0
-        for tried in range(waves, waves + (3 if rows == 128 and waves > 1 else 2 if rows <= 128 else 1)):
-            cols = side.width(last := max(last + 1, tried * sm_count // down))
-            missing = -wide % cols * (wide < 8 * cols) + -side.tall % rows * (side.tall < 8 * rows)
-            step = max(full_step(rows, cols), (rows + cols) * self.row_time + missing * _SLOWER_ROW)
-            if rows * cols <= 128 * 256 or rows == 192 or tried == 1:
-                found.append((-(-down * -(-wide // cols) // sm_count) * step, side, rows, cols))
+    def filling(self, share: float) -> list[Timed]:
+        """The tiles that fill the fewest waves, and some that fill one more."""
+        found, sm_count, is_narrow = [], self.sm_count, len(self.sides) == 1
+        for rows, most, low, high in _HEIGHTS[:1] if is_narrow else _HEIGHTS:
+            for side in self.sides if is_narrow or low <= share < high else ():
+                _, tall, wide, in_slabs = side
+                down, least = self.batch * -(-tall // rows), -(-wide // most)
+                waves = -(-down * least // sm_count)
+                across = least if is_narrow and waves > 1 else waves * sm_count // down
+                found.append(self.timed(side, rows, cols := _width(side, across)))
+                if in_slabs and cols % 64:
+                    found.append(self.timed(side, rows, cols + 32))
+                elif rows == 128 and waves > 1:
+                    found.append(self.timed(side, rows, _width(side, (waves + 1) * sm_count // down)))
         return found
 
-    def sharing_k(self) -> list[tuple[float, Tiles]]:
-        found, splits = [], []
-        for side in self.sides:
-            for rows, most in _SPLIT_TILES if len(self.sides) > 1 else [(64, FEW_ROWS)]:
-                cols = side.evenly(most)
-                count = self.batch * -(-side.tall // rows) * -(-side.wide // cols)
-                if (parts := self.sm_count // count) > 1:
-                    rough = self.steps / parts * full_step(rows, cols) + rows * cols / 5000 + parts / 4
-                    splits.append((rough, side, rows, cols, count))
-                elif most == 256 and cols > 128 and count % self.sm_count:
-                    found.append(self.streamed(side, cols, count))
-        return found + [each for best in sorted(splits)[:2] for each in self.split(*best[1:])]
+    def splitting(self) -> list[Timed]:
+        """Tiles that leave room in a wave for several parts of K."""
+        found = []
+        _, tall, wide, _ = side = min(self.sides, key=lambda each: -each[1] % 128 / each[1])
+        for rows, most in _SPLIT_TILES if len(self.sides) > 1 else _SPLIT_TILES[-1:]:
+            across = -(-wide // most)
+            if (parts := parts_of_k(self.batch * -(-tall // rows) * across, self.steps, self.sm_count)) == 1:
+                break
+            found.append(self.timed(side, rows, _width(side, across), parts))
+        return found
 
-    def whole(self, side: _Side, rows: int, cols: int) -> tuple[float, Tiles]:
-        """Persistent blocks, each of which takes all of K."""
-        down = -(-side.tall // rows)
-        count, store = self.batch * down * -(-side.wide // cols), _store_time(rows, cols)
+    def timed(self, side: Side, rows: int, cols: int, parts: int = 1) -> Timed:
+        count = parts * self.batch * -(-side[1] // rows) * -(-side[2] // cols)
         waves = -(-count // self.sm_count)
-        blocks = -(-count // waves)
-        deferred = rows > 64 and FEW_COLUMNS < cols <= (128 if rows == 256 else 256) and self.steps >= DEFERRED_STEPS
-        tile = self.steps * self.step_time(side, rows, cols, blocks)
-        main = tile + (waves - 1) * (max(tile + 0.1, store) if deferred else tile + store)
-        time = self.time(blocks, main, store + 0.1 * side.transposed)
-        is_long = time > _WORTH_MULTICAST[self.straddles]
-        multicast = 2 if deferred and cols == 256 and down % 2 == 0 and is_long else 1
-        return time, Tiles(rows, cols, side.transposed, deferred, multicast, depth=self.depth(rows, cols))
+        step, store = self.step_and_store(side, rows, cols, count / waves)
+        main = waves * -(-self.steps // parts) * step
+        if waves > 1:
+            main += (waves - 1) * (_DEFERRED_STORE if self.defers(rows, cols) else store)
+        if parts > 1:
+            store += store + _LAUNCH + parts * (_A_PART + _A_PARTIAL_SUM * self.elements)
+        # Where the tensor cores and DRAM take about as long, neither is kept busy.
+        return _START + (main**4 + self.memory**4) ** 0.25 + store, side, rows, cols, parts
 
-    def split(self, side: _Side, rows: int, cols: int, count: int) -> list[tuple[float, Tiles]]:
-        """Split-K in a cluster, and through global memory."""
-        store, depth, found = _store_time(rows, cols), self.depth(rows, cols), []
-        for split, usable in _CLUSTERED_SMS.items():
-            if count * split <= usable * self.sm_count and rows * cols <= 128 * 128 and cols % (8 * split) == 0:
-                step = self.step_time(side, rows, cols, count * split, reserved=4 * rows * (cols + 8 * split))
-                time = self.time(count * split, -(-self.steps // split) * step, _CLUSTER + 1.5 * store)
-                found.append((time, Tiles(rows, cols, side.transposed, split_k=split, depth=depth)))
-        parts = parts_of_k(count, self.steps, self.sm_count)
-        main = -(-self.steps // parts) * self.step_time(side, rows, cols, count * parts)
-        tail = 2 * store + _LAUNCH + parts * (0.1 + 4 * self.elements / 5e6)
-        return [
-            *found,
-            (self.time(count * parts, main, tail), Tiles(rows, cols, side.transposed, k_parts=parts, depth=depth)),
-        ]
+    def step_and_store(self, side: Side, rows: int, cols: int, blocks: float) -> tuple[float, float]:
+        tensor, least, lines, store = _tile_costs(rows, cols, side[3])
+        busy, ragged = blocks / self.sm_count, (-side[1] % rows + -side[2] % cols) / _RAGGED_ROWS
+        loads = lines * (_LINE + busy * busy * (_CROWDED_LINE + _RAGGED_LINE * (ragged if ragged < 1 else 1)))
+        if self.straddles:
+            loads *= _STRADDLING
+        return max(tensor * (1 - _CLOCK_GAIN * (1 - busy)), least, loads) + _LOADS_BESIDE * loads, store
 
-    def streamed(self, side: _Side, cols: int, count: int) -> tuple[float, Tiles]:
-        """As `StreamK` shares the work out."""
-        (waves, shared), store = divmod(count, self.sm_count), _store_time(128, cols)
-        helpers = self.sm_count - shared
+    def streamed(self, side: Side) -> tuple[float, Tiles]:
+        """As `StreamK` shares the work out. It needs a helper for every two tiles of the last wave."""
+        _, tall, wide, _ = side
+        across = -(-wide // 256)
+        waves, shared = divmod(self.batch * -(-tall // 128) * across, self.sm_count)
+        helpers, cols = self.sm_count - shared, _width(side, across)
+        tiles = Tiles(128, cols, side[0], stream_k=True)
+        if not 0 < shared <= 2 * helpers or cols <= 128:
+            return math.inf, tiles
         parts = min(max(helpers // shared, 1), MOST_PARTS)
         turns = -(-shared * parts // helpers)
-        last = self.steps - parts * max((self.steps - turns * STEPS_TO_PUBLISH) // (parts + turns), 1)
-        blocks = self.sm_count if waves else min(self.sm_count, shared * (parts + 1))
-        main = (waves * self.steps + last) * self.step_time(side, 128, cols, blocks) + waves * store
-        tail = store + _LAUNCH + parts * (1 + 4 * 128 * cols / _SM_LOADS)
-        return _STREAM_K_MARGIN * self.time(blocks, main, tail), Tiles(128, cols, side.transposed, stream_k=True)
+        last = self.steps - parts * ((self.steps - turns * STEPS_TO_PUBLISH) // (parts + turns))
+        step, store = self.step_and_store(side, 128, cols, self.sm_count)
+        main = (waves * self.steps + last) * step + waves * store
+        return _START + (main**4 + self.memory**4) ** 0.25 + store + _LAUNCH + parts * (1 + store / 2), tiles
 
-    def depth(self, rows: int, cols: int) -> int:
-        """Small tiles go twice as deep, for half the barriers and runs of 256 bytes from DRAM."""
-        return 2 * DEPTH if rows + cols <= 128 and self.steps >= 8 else DEPTH
+    def defers(self, rows: int, cols: int) -> bool:
+        return rows > 64 and cols > FEW_COLUMNS and self.steps >= DEFERRED_STEPS
 
-    def step_time(self, side: _Side, rows: int, cols: int, blocks: int, reserved: int = 0) -> float:
-        """`reserved` is the shared memory that the stages cannot have."""
-        tensor = _tensor_time(rows, cols) * (1 - _CLOCK_GAIN * (1 - blocks / self.sm_count))
-        missing = -side.tall % rows * (side.tall < 8 * rows) + -side.wide % cols * (side.wide < 8 * cols)
-        stage = 128 * (rows + cols)
-        loads = max((rows + cols) * self.row_time + _SLOWER_ROW * missing, stage * blocks / _L2_RATE)
-        stages = (231424 - (128 * rows + reserved if reserved else 256 * min(rows, 192))) // stage
-        return max(tensor, loads, _LATENCY / (stages - 1)) + 0.05 * loads
-
-    def time(self, blocks: int, main: float, tail: float) -> float:
-        """Where the tensor cores and DRAM take about as long, neither is kept busy."""
-        memory = self.memory * (self.sm_count / blocks) ** 0.04
-        return _START + (main**4 + memory**4) ** 0.25 + tail
-
-
-def _store_time(rows: int, cols: int) -> float:
-    return 0.3 + 2 * rows * cols / _SM_STORES
+    def tiles(self, time: float, side: Side, rows: int, cols: int, parts: int) -> Tiles:
+        deferred = parts == 1 and self.defers(rows, cols)
+        in_pairs = deferred and cols == 256 and -(-side[1] // rows) % 2 == 0 and time > _WORTH_MULTICAST[self.straddles]
+        # Small tiles go twice as deep, for half the barriers and runs of 256 bytes from DRAM.
+        depth = 2 * DEPTH if rows + cols <= 128 and self.steps >= 8 else DEPTH
+        return Tiles(rows, cols, side[0], deferred, 2 if in_pairs else 1, k_parts=parts, depth=depth)

@@ -1,11 +1,10 @@
 """Float32 products on the tensor cores: in tf32 where torch's settings allow it, and otherwise in three bf16 parts."""
 
 import sys
-from typing import cast
 
 import cake
 from cake import Out, Strided, Tensor, Tile, bf16, f32, tf32
-from cake.helpers import SkinnyGemm, math
+from cake.helpers import math
 from cake.helpers.portable import EVERY_TARGET
 from cake.kernels.gemm.axes import Labelled
 from cake.kernels.gemm.choice import Sizes, Tiles, parts_of_k
@@ -33,7 +32,7 @@ def multiply(
     a: Labelled, b: Labelled, bias: Array | None, out: Labelled, sizes: Sizes, on_hopper: bool, tf32: bool
 ) -> None:
     if (a.axes, b.axes) == ("mk", "nk") and sizes.m <= _FEW_ROWS and sizes.k % 4 == 0:
-        return few_rows(a.array, b.array, bias, out.array)
+        return few_rows(a.array, b.array, bias, out.array, rows=1 << (sizes.m - 1).bit_length())
     sm_count, in_tf32 = arrays.sm_count(out.array), tf32 and on_hopper
     options = [(128, 256)] * in_tf32 + [(128, 128)] * on_hopper + [(64, 64)]
     counts = {tile: sizes.batch * -(-sizes.m // tile[0]) * -(-sizes.n // tile[1]) for tile in options}
@@ -123,19 +122,30 @@ def round_transposed(x: Strided[Tensor[f32, B, M, N]], out: Strided[Out[tf32, B,
         out.store(square.T.load(layout).to(tf32), at=(batch, col, row))
 
 
-@cake.schedule(target=EVERY_TARGET)
+@cake.schedule(target=EVERY_TARGET, example={"M": 8, "N": 4096, "K": 4096})
 def few_rows(
-    x: Strided[Tensor[f32, M, K]], weight: Strided[Tensor[f32, N, K]], bias: Tensor[f32, N] | None, out: Out[f32, M, N]
+    x: Strided[Tensor[f32, M, K]],
+    weight: Strided[Tensor[f32, N, K]],
+    bias: Tensor[f32, N] | None,
+    out: Out[f32, M, N],
+    *,
+    rows: int = 8,
+    outputs: int = 2,
+    warps: int = 4,
 ) -> None:
-    """Operands are split in registers, so the weights cross DRAM once."""
+    """Plain multiply-adds, which keep up with DRAM. A warp takes `outputs` columns, and its lanes share out K."""
     for each in (x.shape[1], x.strides[0], weight.strides[0]):
         cake.require(each % 4 == 0, "rows are multiples of 16 bytes")
-    (m, k), n = x.shape, weight.shape[0]
-    gemm = SkinnyGemm({"m": m, "k": k}, {"n": n, "k": k}, tile=(8, 16), depth=64, run=4)
-    with gemm.team:
-        acc = gemm.accumulator()
-        for left, right in gemm.steps():
-            rows, weights = cast(Tile, left.load(x, "mk")), cast(Tile, right.load(weight, "nk"))
-            gemm.multiply(acc, _parts(rows), _parts(weights), precise=True)
-        for piece in gemm.pieces(acc):
-            piece.store(out, "mn", piece.sums[0] if bias is None else piece.sums[0] + piece.load(bias, "n"))
+    cake.require(x.shape[0] <= rows, "`x` has at most `rows` rows")
+    layout = cake.blocked(outputs, 512, run=4, across=32, warps=1)
+    block = cake.grid(cake.cdiv(weight.shape[0], warps * outputs))
+    with cake.role("team", warps):
+        first = (block * warps + cake.warp()) * outputs
+        sums = [cake.zeros(f32, layout).fold("add", axis=1) for _ in range(rows)]
+        for start in cake.range(0, x.shape[1], layout.shape[1]):
+            weights = weight.load(layout, at=(first, start), streaming=True)
+            for row, total in enumerate(sums):
+                total += (weights * x.load(layout.per_col, at=(row, start))).fold("add", axis=1)
+        for row, total in enumerate(sums):
+            result = total.across_lanes("add")
+            out.store(result if bias is None else result + bias.load(result.layout, at=first), at=(row, first))

@@ -16,6 +16,7 @@ from cake.runtime import arrays
 from cake.runtime.arrays import Array
 
 _TMA_AXES = 5
+_FEW_RESULTS = 1 << 14
 _LINE = 64
 """The 16-bit elements in a line of L2."""
 
@@ -30,8 +31,9 @@ def multiply(a: Labelled, b: Labelled, bias: Array | None, out: Array, tf32: boo
         return add_parts(arrays.empty(out, (0, rows, n), f32), bias, reshaped(out, (rows, n)), aligned=False)
     target, is_float32 = arrays.target(out), arrays.dtype_of(out) is f32
     on_hopper = "wgmma" in target.features
-    # The small-batch table knows Hopper's narrower layers. Elsewhere, its schedules stream any weights at full rate.
-    is_small = rows <= SMALL_BATCH and len(b_shape) == 2 and (max(n, k) <= WIDEST_TABULATED or not on_hopper)
+    # Hopper's tiles need results enough to fill the card. Elsewhere, the small-batch schedules take any weights.
+    is_tiny = (rows <= 8 or rows * n <= _FEW_RESULTS) and max(n, k) <= WIDEST_TABULATED
+    is_small = rows <= SMALL_BATCH and len(b_shape) == 2 and (is_tiny or not on_hopper)
     if is_small and not is_float32 and arrays.strides(a.array)[-1] == arrays.strides(b.array)[b.axes.index("k")] == 1:
         x, weight, out = (
             reshaped(a.array, (rows, k)),
