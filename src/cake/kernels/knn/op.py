@@ -10,7 +10,7 @@ from cake.kernels.knn.recheck import MAX_K
 from cake.kernels.knn.search import search
 
 MANY_ROWS = 1 << 13
-"""In a smaller database, reading every row costs a query little more than further launches would."""
+"""In a smaller database, reading every row costs a few queries little more than further launches would."""
 LONG_US = 40
 """The third pass costs 3 us when it has nothing to do, which short searches of 16-bit rows are spared."""
 MANY_QUERIES = 256
@@ -66,7 +66,7 @@ def adapted(family: Family, route: Route, shape: Shape) -> Route:
     if route == family.fallback or not (size == 2 or copy):
         usable = (each for each in family.routes if admits(each, shape))
         route = min(usable, key=lambda each: rough_us(each, shape, copy))
-    defer = large and (size != 2 or rough_us(route, shape, copy) > LONG_US)
+    defer = (large and size != 2) or rough_us(route, shape, copy) > LONG_US
     return Route(route.schedule, {**route.parameters, "copy": copy, "defer": defer})
 
 
