@@ -11,12 +11,14 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import torch
 
 from cake.kernels import kmeans, kmeans_assign, knn
 from cake.kernels.kmeans.reference import nearest_centroid
+from cake.runtime import transfer
 
 D, K, ITERATIONS = 256, 64, 3
 
@@ -61,14 +63,16 @@ def main() -> None:
         return (labels[sample] == wanted).mean() > 0.999
 
     fit = partial(kmeans, x, K, init=start, max_iter=ITERATIONS, tol=0)
-    for name, passes, call, is_right in (
-        ("kmeans", ITERATIONS + 1, fit, lambda found: are_nearest(*found[:2])),
-        ("kmeans_assign", 1, partial(kmeans_assign, x, start), lambda found: are_nearest(found, start)),
-        ("knn", 1, partial(knn, start, x, 10), lambda found: (found[1][:, 0] == chosen).all()),
+    for name, call, is_right in (
+        ("kmeans", fit, lambda found: are_nearest(*found[:2])),
+        ("kmeans_assign", partial(kmeans_assign, x, start), lambda found: are_nearest(found, start)),
+        ("knn", partial(knn, start, x, 10), lambda found: (found[1][:, 0] == chosen).all()),
     ):
-        assert is_right(call()), f"{name} is wrong"
-        rate = passes * x.nbytes / min(seconds(call) for _ in range(2 if link > 0 else 1))
-        print(f"{name}: {rate / 1e9:.1f} GB/s of rows, {rate / link:.0%} of the pinned copy's", flush=True)
+        with patch.object(transfer, "start_upload", wraps=transfer.start_upload) as uploads:
+            assert is_right(call()), f"{name} is wrong"
+        sent = sum(upload.args[-1] for upload in uploads.call_args_list)  # A fit keeps some pieces on the card.
+        rate = sent / min(seconds(call) for _ in range(2 if link > 0 else 1))
+        print(f"{name}: {sent / 1e9:.1f} GB at {rate / 1e9:.1f} GB/s, {rate / link:.0%} of the pinned rate", flush=True)
 
 
 if __name__ == "__main__":

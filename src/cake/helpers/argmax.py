@@ -55,11 +55,12 @@ class RunningArgmax:
 class KeepingArgmax:
     """A `RunningArgmax` that spends registers to save instructions.
 
-    Each thread keeps the `group` values among which its greatest lies, and only looks for its place at the end. It also
-    keeps the greatest outside that group, to tell how close the contest was.
+    Each thread keeps the `group` values among which its greatest lies, and only looks for its place at the end. With
+    `second` it also keeps the greatest outside that group, which `has_rival` needs.
     """
 
-    def __init__(self, layout: Layout, group: int) -> None:
+    def __init__(self, layout: Layout, group: int, second: bool = True) -> None:
+        self._keeps_second = second
         self._layout = layout.resized(1, group * layout.across)
         partial = self._layout.with_extent(1, "partial")
         self.best, self._start = full(f32, partial, -math.inf), zeros(i32, partial)
@@ -73,12 +74,13 @@ class KeepingArgmax:
             # An addition can be predicated on the FMA pipe, where a select would share one with the maxima.
             self._kept.set(where(better.broadcast_to(self._layout), part + 0.0, self._kept))
             self._start.set(where(better, first_col + start, self._start))
-            self._second.set(maximum(self._second, minimum(top, self.best)))
+            if self._keeps_second:
+                self._second.set(maximum(self._second, minimum(top, self.best)))
             self.best.set(maximum(top, self.best))
 
     @property
     def state(self) -> tuple[Tile, ...]:
-        return self.best, self._start, self._kept, self._second
+        return self.best, self._start, self._kept, *[self._second] * self._keeps_second
 
     def result(self) -> tuple[Tile, Tile]:
         layout, count = self._layout, self._layout.per_col.slots

@@ -7,15 +7,12 @@ from cake import Index, Out, Strided, Tensor, bf16, f16, f32, i32, tune
 from cake.helpers.argmax import KeepingArgmax
 from cake.helpers.ping_pong import PingPong
 from cake.kernels.kmeans.doubts import (
-    Contest,
     Handover,
-    dealt_to_lanes,
+    Listing,
     store_bounds,
     store_labels,
-    uncertainty,
     unless_given_up_before,
 )
-from cake.kernels.kmeans.rivals import Rivals
 from cake.kernels.kmeans.subsets import Among, searched
 from cake.targets import targets_with
 
@@ -116,16 +113,12 @@ def assign_biased(
         layout, rows = cake.fragment(64, width), [64 * (strips * me + strip) for strip in range(strips)]
         for tile in tiles:
             batch, first = corner(tile)
-            nearest = [KeepingArgmax(layout, group) for _ in rows]
+            nearest = [KeepingArgmax(layout, group, second=not listing) for _ in rows]
             if resident:
                 held = x_ring.wait()
                 operands = [x_tile[held].rows(row, 64).cols(0, used).ldmatrix() for row in rows]
                 x_ring.release(held)
-                if listing:
-                    own_squares = [
-                        (each.to(f32) * each.to(f32)).sum(axis=1).relabel(layout.per_row) for each in operands
-                    ]
-                    rivals = [Rivals(layout) for _ in rows]
+                listings = [Listing(layout, operand, d) for operand in operands if listing]
                 for base in groups:
                     slot = c_ring.wait()
                     for nth, (operand, found) in enumerate(zip(operands, nearest, strict=True)):
@@ -137,9 +130,9 @@ def assign_biased(
                         if found is nearest[-1]:
                             c_ring.release(slot)
                         found.update(scores, base)
-                        cake.pin(*found.state[: 3 if listing else 4])
+                        cake.pin(*found.state)
                         if listing:
-                            rivals[nth].update(scores, base, found.best, *uncertainty(own_squares[nth], d, "l2"))
+                            listings[nth].update(scores, base, found)
             else:
                 for base in groups:
                     offsets = bias.load(layout.per_col, at=(batch, base))
@@ -154,15 +147,8 @@ def assign_biased(
                     for scores, found in zip(sums, nearest, strict=True):
                         found.update(scores, base)
             for nth, (row, found) in enumerate(zip(rows, nearest, strict=True)):
-                if listing:
-                    point = dealt_to_lanes(first + row, n, *found.result(), own_squares[nth])
-                    contest = Contest(x, centroids, batch, "l2", point)
-                    with rivals[nth].when_any():
-                        contest.subtract_rivals(rivals[nth].shortlists)
-                        contest.settle_crowded(doubtful, (0, k))
-                    labels[batch, contest.row] = contest.label
-                else:
-                    store_labels(labels, x, centroids, batch, first + row, found, doubtful, k)
+                store = listings[nth].store_labels if listing else store_labels
+                store(labels, x, centroids, batch, first + row, found, doubtful, k)
                 if among and squares:
                     store_bounds(among, squares, d, batch, first + row, found)
 

@@ -10,10 +10,10 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import cake
-from cake import Index, Registers, Scalar, Tensor, Tile, f32, i32
+from cake import Index, Layout, Registers, Scalar, Tensor, Tile, f32, i32
 from cake.helpers.argmax import KeepingArgmax
 from cake.kernels.kmeans.exact import Values, distances, nearest_by_warp
-from cake.kernels.kmeans.rivals import Shortlist, nearest_listed
+from cake.kernels.kmeans.rivals import Rivals, Shortlist, nearest_listed
 from cake.kernels.kmeans.second_search import search_again
 from cake.kernels.kmeans.subsets import Among, Listed
 
@@ -136,6 +136,34 @@ def dealt_to_lanes(first: Index, n: Index, *vectors: Tile) -> list[Scalar]:
     return [cake.where(turn < len(rows.regs), row, n), *values]
 
 
+class Listing:
+    """The `l2` rivals of `points` that are in registers, beside an argmax over the same scores."""
+
+    def __init__(self, layout: Layout, points: Tile, d: int) -> None:
+        self._squares = (points.to(f32) * points.to(f32)).sum(axis=1).relabel(layout.per_row)
+        self._rivals, self._d = Rivals(layout), d
+
+    def update(self, scores: Tile, first_col: Index, found: KeepingArgmax) -> None:
+        self._rivals.update(scores, first_col, found.best, *uncertainty(self._squares, self._d, "l2"))
+
+    def store_labels(
+        self,
+        labels: Tensor,
+        x: Tensor,
+        centroids: Tensor,
+        batch: Index,
+        first: Index,
+        found: KeepingArgmax,
+        doubtful: Handover | None,
+        k: Index,
+    ) -> None:
+        contest = Contest(x, centroids, batch, "l2", dealt_to_lanes(first, x.shape[1], *found.result(), self._squares))
+        with self._rivals.when_any():
+            contest.subtract_rivals(self._rivals.shortlists)
+            contest.settle_crowded(doubtful, (0, k))
+        labels[batch, contest.row] = contest.label
+
+
 def store_labels(
     labels: Tensor,
     x: Tensor,
@@ -146,7 +174,7 @@ def store_labels(
     doubtful: Handover | None = None,
     k: Index | None = None,
 ) -> None:
-    """Store the `l2` labels of the rows from `first`. The points' norms are only needed where there is doubt."""
+    """Store the `l2` labels of the rows from `first`. With no lists of rivals, every doubtful point is crowded."""
     (n, d), turn, (bests, cols) = x.shape[1:], cake.lane() % found.best.layout.across, found.result()
     error = summation_error(d)
     share = 0.5 - error * (1 / TOLERANCE)
