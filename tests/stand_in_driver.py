@@ -196,7 +196,7 @@ def forget_plans():
             each._loaded.clear()
             vars(each).pop("compiled", None)
         elif type(each) is replay._Calls:
-            each.replays, each.last = {}, replay._Replay(None)
+            each.sightings, each.replays, each.last = {}, {}, replay._Replay(None)
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from cake.ir.dtypes import boolean, f32, i32, i64, u32
 from cake.ir.expr import Apply, Cast, Const, Symbol, host_value
 from cake.ir.launch import bind
 from cake.ir.ops import OPS
-from cake.runtime import binding
+from cake.runtime.binding import write_binding
 from cake.runtime.host_code import HostCode
 
 EDGES = [0, 1, 2, 7, 31, 2**16, 2**31 - 1]
@@ -36,6 +36,7 @@ def test_written_out_expressions_wrap_as_the_gpus_do():
     draw = random.Random(0)
     for _ in range(300):
         expr, code = expression(draw, draw.choice([i32, i64, u32, boolean]), 3), HostCode()
+        code.symbols = {f"a_{dtype}": f"symbols['a_{dtype}']" for dtype in (i32, i64, u32, f32)}
         code.lines.append(f"return {code.value(expr)}")
         written = code.define("written(symbols)")
         for number in EDGES:
@@ -43,22 +44,31 @@ def test_written_out_expressions_wrap_as_the_gpus_do():
             assert written(symbols) == host_value(expr, symbols), expr
 
 
-def outcome(function, *arguments):
+def accepts(function, *arguments):
     try:
-        return function(*arguments)
-    except ValueError as problem:
-        return str(problem)
+        return bool(function(*arguments))
+    except ValueError:
+        return False
 
 
-def test_a_binder_accepts_and_refuses_as_bind_does(toys, monkeypatch):
-    program, slow = toys.copy_rows.trace(), []
-    monkeypatch.setattr(binding, "bind", lambda *given: slow.append(given) or bind(*given))
+def test_a_written_out_binding_accepts_and_refuses_as_bind_does(toys):
+    program, code = toys.copy_rows.trace(), HostCode()
+    fits = write_binding(code, program, 132)
+    code.lines.append(f"return {fits}")
     shapes, steps = [(8, 64), (1, 64), (9, 64), (8, 32), (2**31, 64)], [(64, 1), (72, 1), (65, 1), (-64, 1), (128, 2)]
-    forms, quick = [*itertools.product(shapes, steps), ((64,), (1,))], binding.binder(program)
+    forms, quick = [*itertools.product(shapes, steps), ((64,), (1,))], code.define("quick(geometry)")
     cases = list(itertools.product(forms, repeat=2))
-    wanted = [outcome(bind, program, geometry, 132) for geometry in cases]
-    assert [outcome(quick, geometry, 132) for geometry in cases] == wanted
-    assert 0 < len(slow) == sum(isinstance(each, str) for each in wanted) < len(cases)
+    wanted = [accepts(bind, program, geometry, 132) for geometry in cases]
+    assert [accepts(quick, geometry) for geometry in cases] == wanted and 0 < sum(wanted) < len(cases)
+
+
+def test_a_later_shape_may_be_empty_but_its_output_not_broadcast(fake, torch_on_fake, toys):
+    x, out = torch_on_fake.ones(2, 16, 64).bfloat16()
+    toys.copy_rows(x, out)
+    toys.copy_rows(x.as_strided((0, 64), (3, 5)), out[:0])
+    with pytest.raises(ValueError, match="`out` is written to, so it cannot be read-only or broadcast"):
+        toys.copy_rows(x, out[:1].expand(16, 64))
+    assert len(fake.launches) == 2
 
 
 def test_a_later_shape_is_checked_as_the_first_was(fake, torch_on_fake, toys):

@@ -88,7 +88,7 @@ def test_a_small_tensors_map_is_mended_on_blackwell(fake, toys, capability, vers
 
     fake.capability, fake.version = capability, version
     declared = lower(toys.copy_rows.trace()).entries[0].parameters[0]
-    encoded = tensor_map.MapSlot(declared, current_device()).encode(4096, (64, rows, 64 * declared.tensor.dtype.size))
+    encoded = tensor_map.MapSlot(declared, current_device()).encode((4096, (64, rows, 64 * declared.tensor.dtype.size)))
     assert int.from_bytes(encoded[8:16], "little") == (0 if cleared else 1 << 21)
 
 

@@ -12,11 +12,10 @@ from typing import Any
 import numpy as np
 
 from cake.ir.expr import Symbol
-from cake.ir.launch import Geometry, Symbols, bind, launch_requirements, scalar_value
+from cake.ir.launch import Geometry, bind, launch_requirements, scalar_value
 from cake.ir.node import find
 from cake.ir.program import Program
 from cake.ir.resources import Tensor
-from cake.runtime.binding import binder, usable
 from cake.runtime.compiler import Compiled, compile_program, require_well_formed
 from cake.runtime.device import chosen_device, current_device, device_at
 from cake.runtime.kinds import NUMPY, OWN, Kind, dtype_of, fingerprint, kind_of, mark_written
@@ -141,21 +140,17 @@ class Executable:
         device = current_device() if gpu is None else device_at(gpu)
         device.choose_target([self.program.target], self.program.name)
         streams, declared = (OWN if gpu is None else kind).streams(device.index), self.program.arguments
-        scalars = [at for at, each in enumerate(declared) if isinstance(each, Symbol)]
-        sizing = [at for at in scalars if declared[at] in self._sizing_symbols]
+        sizing = [at for at, each in enumerate(declared) if isinstance(each, Symbol) and each in self._sizing_symbols]
         sizing_of = itemgetter(*sizing) if sizing else None
 
         def plan(geometry: list[Any], values: list[Any]) -> Runner:
-            geometry = geometry.copy()
-            for at in scalars:
-                geometry[at] = values[at]
-            for at in self._written_places:
-                if 0 in geometry[at][1]:
-                    _require_writable(declared[at], *geometry[at])
-            symbols = self._bind(geometry, device.sm_count)
-            if device.index not in self._loaded:
-                self._loaded[device.index] = Loaded(self.compiled.lowered, self.compiled.cubin, device, self._overlaps)
-            return self._loaded[device.index].plan(symbols, streams, geometry)
+            loaded = self._loaded.get(device.index)
+            if loaded and (runner := loaded.plan(streams, geometry, values)):
+                return runner
+            self._bind(geometry, values, device.sm_count)
+            if not loaded:
+                loaded = Loaded(self.compiled.lowered, self.compiled.cubin, device, self._overlaps)
+            return self._loaded.setdefault(device.index, loaded).plan(streams, geometry, values, bound=True)
 
         if not sizing_of:
             return plan
@@ -165,9 +160,14 @@ class Executable:
 
         return lambda geometry, values: partial(run_by_scalars, {sizing_of(values): plan(geometry, values)}, geometry)
 
-    @cached_property
-    def _bind(self) -> Callable[[Sequence[Any], int], Symbols]:
-        return binder(self._outline)
+    def _bind(self, geometry: Sequence[Any], values: Sequence[Any], sm_count: int) -> None:
+        """Raise for arguments that do not fit."""
+        for at in self._written_places:
+            _require_writable(self.program.arguments[at], *geometry[at])
+        given = [
+            _usable(*each) if isinstance(each, tuple) else value for each, value in zip(geometry, values, strict=True)
+        ]
+        bind(self._outline, given, sm_count)
 
     @cached_property
     def _outline(self) -> Program:
@@ -210,7 +210,7 @@ class Executable:
 
     def _geometry(self, arguments: Sequence[Any]) -> list[Geometry | int | float]:
         return [
-            usable((tuple(given.shape), kind_of(given).strides(given))) if isinstance(declared, Tensor) else given
+            _usable(given.shape, kind_of(given).strides(given)) if isinstance(declared, Tensor) else given
             for declared, given in zip(self.program.arguments, arguments, strict=True)
         ]
 
@@ -218,6 +218,11 @@ class Executable:
 def _abandon_recording() -> None:
     if (recording := RECORDING.get()) is not None:
         recording.abandon()
+
+
+def _usable(shape: Sequence[int], strides: Sequence[int]) -> Geometry:
+    """An empty array may come with any strides. They are never used, so give it some that alignment accepts."""
+    return tuple(shape), (*[16] * (len(shape) - 1), 1) if 0 in shape else strides
 
 
 def _require_writable(declared: object, shape: Sequence[int], strides: Sequence[int], writable: bool = True) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 
 from cake.ir.dtypes import DType, boolean
 from cake.ir.expr import Apply, Cast, Const, Expr, Symbol, host_value
+from cake.ir.node import find
 from cake.ir.ops import OPS
 
 _COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
@@ -20,13 +21,14 @@ _CHOICES = {"min": "{1} if {1} < {0} else {0}", "max": "{1} if {1} > {0} else {0
 
 
 class HostCode:
-    """A function's body. Its expressions read a dictionary named `symbols`, and give what `host_value` would."""
+    """A function's body. Its expressions give what `host_value` would."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.scope: dict[str, Any] = {}
-        self.names: dict[str, str] = {}
-        """Of the expressions that have been computed."""
+        self.symbols: dict[str, str] = {}
+        """The Python for each symbol's value."""
+        self._names: dict[str, str] = {}
 
     def constant(self, value: Any) -> str:
         self.scope[name := f"_constant{len(self.scope)}"] = value
@@ -40,14 +42,15 @@ class HostCode:
             case Const():
                 return self.constant(_number(expr, {}))
             case Symbol():
-                return self.local(f"symbols[{expr.name!r}]")
+                return self.local(self.symbols[expr.name])
             case Cast() if _is_whole(expr.arg) and expr.dtype.is_integer:
                 (low, high), (least, most) = expr.arg.dtype.limits, expr.dtype.limits
                 widens = least <= low and high <= most and expr.arg.dtype is not boolean
                 return self.value(expr.arg) if widens else self._wrapped(f"{self.value(expr.arg)} + 0", expr.dtype)
             case Apply() if expr.op in _COMPARISONS or (OPS[expr.op].exact and all(map(_is_whole, expr.args))):
                 return self._applied(expr)
-        return self.local(f"{self.constant(functools.partial(_number, expr))}(symbols)")
+        used = ", ".join(f"{each.name!r}: {self.value(each)}" for each in find(expr, Symbol))
+        return self.local(f"{self.constant(functools.partial(_number, expr))}({{{used}}})")
 
     def values(self, exprs: Iterable[Expr]) -> str:
         return as_tuple(map(self.value, exprs))
@@ -58,20 +61,26 @@ class HostCode:
 
     def local(self, text: str) -> str:
         """A name for this Python expression, which is computed once."""
-        if text not in self.names:
-            self.names[text] = f"_value{len(self.names)}"
-            self.lines.append(f"{self.names[text]} = {text}")
-        return self.names[text]
+        if text.isidentifier():
+            return text
+        if text not in self._names:
+            self._names[text] = f"_value{len(self._names)}"
+            self.lines.append(f"{self._names[text]} = {text}")
+        return self._names[text]
 
     def _applied(self, expr: Apply) -> str:
         op, operands = OPS[expr.op], [*map(self.value, expr.args)]
         if op.name in _CHOICES:
             return self.local(_CHOICES[op.name].format(*operands))
-        divides = op.name in ("floordiv", "mod") and isinstance(by := expr.args[1], Const) and by.value > 0
-        self.scope[f"_{op.name}"] = op.exact
-        is_infix = divides or op.name in _INFIX
-        text = f" {op.symbol} ".join(operands) if is_infix else f"_{op.name}({', '.join(operands)})"
-        if divides or op.name in _STAY_IN_RANGE or (op.name in _COMPARISONS and _is_whole(expr.args[0])):
+        if op.name in ("floordiv", "mod"):
+            text = f" {op.symbol} ".join(operands)
+            if isinstance(by := expr.args[1], Const) and by.value > 0:
+                return self.local(text)
+            text = f"({text} if {operands[1]} else 0)"
+        else:
+            self.scope[f"_{op.name}"] = op.exact
+            text = f" {op.symbol} ".join(operands) if op.name in _INFIX else f"_{op.name}({', '.join(operands)})"
+        if op.name in _STAY_IN_RANGE or (op.name in _COMPARISONS and _is_whole(expr.args[0])):
             return self.local(text)
         return self.local(f"bool({text})") if expr.dtype is boolean else self._wrapped(text, expr.dtype)
 

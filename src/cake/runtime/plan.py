@@ -16,6 +16,7 @@ from cake.ir.program import Kernel
 from cake.ir.resources import Tensor
 from cake.ir.tensor_views import contiguous_strides
 from cake.runtime import driver
+from cake.runtime.binding import write_binding
 from cake.runtime.device import Device
 from cake.runtime.driver import LaunchAttribute, LaunchConfig
 from cake.runtime.host_code import HostCode, as_tuple
@@ -35,7 +36,15 @@ class Loaded:
     There is a 64-bit word for each argument, then for each scratch tensor, then for each dimension or stride.
     """
 
-    def __init__(self, lowered: Lowered, cubin: bytes, device: Device, overlaps: Overlaps | None = None) -> None:
+    def __init__(
+        self,
+        lowered: Lowered,
+        cubin: bytes,
+        device: Device,
+        overlaps: Overlaps | None = None,
+        fixed: Symbols | None = None,
+    ) -> None:
+        """With `fixed` symbols it serves one shape, which is not checked."""
         self.lowered, self.program, self.device = lowered, lowered.program, device
         parameters = dict.fromkeys(each for entry in lowered.entries for each in entry.parameters)
         self._maps = {each: MapSlot(each, device) for each in parameters if isinstance(each, TensorMap)}
@@ -55,21 +64,37 @@ class Loaded:
             )
             for entry, config in zip(lowered.entries, self._configs, strict=True)
         ]
-        self._sizes, fill = self._write_out(overlaps)
+        self._sizes, fill = self._write_out(overlaps, fixed)
         self._run = _launcher(device, fill)
 
-    def plan(self, symbols: Symbols, streams: Streams, geometry: Sequence[Any] = ()) -> Runner:
-        """`geometry` has each argument's shape and strides, for a close look at those that may overlap."""
-        return partial(self._run, streams, *self._sizes(symbols, geometry))
+    def plan(self, streams: Streams, geometry: Sequence[Any], values: Sequence[Any], bound: bool = False) -> Any:
+        """The `Runner` for tensors with these shapes and strides, and scalars with these values.
+
+        It is None for arguments that do not plainly fit, unless `bind` has accepted them and `bound` says so.
+        """
+        try:
+            sized = self._sizes(geometry, values, bound)
+        except ValueError:
+            if bound:
+                raise
+            return None
+        return sized and partial(self._run, streams, *sized)
 
     def _address_of(self, parameter: TensorMap | Tensor | Symbol) -> int:
         if isinstance(parameter, TensorMap):
             return addressof(self._maps[parameter].storage)
         return addressof(self._words) + 8 * self._places[isinstance(parameter, Symbol), parameter.name]
 
-    def _write_out(self, overlaps: Overlaps | None) -> tuple[Callable[..., Any], Callable[..., None]]:
+    def _write_out(
+        self, overlaps: Overlaps | None, fixed: Symbols | None
+    ) -> tuple[Callable[..., Any], Callable[..., None]]:
         """`sizes` gives the launches, the bytes of scratch, and the numbers that `fill` needs."""
         code = _Stages()
+        if fixed is None:
+            fits = write_binding(code.sizes, self.program, self.device.sm_count)
+            code.sizes.lines.append(f"if not ({fits} or bound): return None")
+        else:
+            code.sizes.symbols = {name: code.sizes.constant(value) for name, value in fixed.items()}
         self._check_addresses(code, overlaps)
         scratch_bytes = self._fill_words(code)
         busy = self._fill_launches(code)
@@ -80,7 +105,9 @@ class Loaded:
         code.sizes.lines.append(f"return {launches or ()}, {scratch_bytes}, {as_tuple(code.kept)}")
         code.fill.lines.insert(0, f"{as_tuple(code.kept.values())} = sized")
         items = "".join(f", item{at}" for at in range(len(self.program.arguments)))
-        return code.sizes.define("sizes(symbols, geometry)"), code.fill.define(f"fill(sized, scratch, stream{items})")
+        return code.sizes.define("sizes(geometry, values, bound)"), code.fill.define(
+            f"fill(sized, scratch, stream{items})"
+        )
 
     def _check_addresses(self, code: _Stages, overlaps: Overlaps | None) -> None:
         fill, spans = code.fill, {}
@@ -127,9 +154,7 @@ class Loaded:
             start = f"item{self._places[False, tensor.name]}"
             start += "" if offset == "(0)" else f" + {code.keep(f'{offset} * {tensor.dtype.size}')}"
             storage, known, encode = map(fill.constant, (slot.storage, slot.known.get, slot.encode))
-            fill.lines.append(
-                f"if {layout}: {storage}.raw = {known}(({start}, {layout})) or {encode}({start}, {layout})"
-            )
+            fill.lines.append(f"if {layout}: {storage}.raw = {known}(key := ({start}, {layout})) or {encode}(key)")
         return busy
 
 

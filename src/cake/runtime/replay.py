@@ -65,17 +65,28 @@ class _Replay:
 class _Calls:
     def __init__(self, in_full: Callable[..., Any]) -> None:
         self.in_full, self.last = in_full, _Replay(None)
-        self.replays: dict[tuple[Any, ...], _Replay | int] = {}
-        """Until a call has been recorded, how often it has come."""
+        self.sightings: dict[tuple[Any, ...], int] = {}
+        """By shapes, until they are hot. Most are never seen again, and do not repay a full description."""
+        self.replays: dict[tuple[Any, ...], _Replay | None] = {}
 
     def unforeseen(self, *given: Any) -> Any:
-        if RECORDING.get() is not None or not (key := _describe(given)):
+        places = _tensor_places(classes := tuple(map(type, given)), len(TORCH_CLASSES))
+        if not places or RECORDING.get() is not None:
             return self.in_full(*given)
-        replay = self.replays.get(key, 0)
-        if isinstance(replay, int):
-            if replay + 1 >= HOT_CALLS:
+        shapes = tuple([given[at].shape for at in places])
+        if (count := self.sightings.get(shapes, 0)) < HOT_CALLS - 2:
+            remember(self.sightings, shapes, count + 1)
+            return self.in_full(*given)
+        key = _describe(given, classes, places)
+        return self._hot(key, given) if key else self.in_full(*given)
+
+    def _hot(self, key: tuple[Any, ...], given: Sequence[Any]) -> Any:
+        """A call is recorded when it comes for the second time, since its other arguments may never repeat."""
+        replay = self.replays.get(key)
+        if replay is None:
+            if key in self.replays:
                 return self._record(key, given)
-            remember(self.replays, key, replay + 1)
+            remember(self.replays, key, None)
         elif replay.steps:
             self.last.follower, self.last = replay, replay
             if (result := replay.attempt(*given)) is not DIFFERENT:
@@ -94,22 +105,23 @@ class _Calls:
         return result
 
 
-def _describe(given: Sequence[Any]) -> tuple[Any, ...] | None:
-    """All that a function may depend on, unless an argument is neither plain nor a torch tensor on a GPU."""
-    classes, key = tuple(map(type, given)), [*given]
+def _describe(given: Sequence[Any], classes: tuple[type, ...], places: Sequence[int]) -> tuple[Any, ...] | None:
+    """All that a function may depend on, if its tensors are on a GPU."""
+    key = [*given, classes]
     firsts: dict[int, int] = {}
-    for place in _unplain_places(classes):
-        item = given[place]
-        if type(item) not in TORCH_CLASSES or not item.is_cuda:
+    for place in places:
+        if not (item := given[place]).is_cuda:
             return None
         # Self-search and in-place calls may take routes of their own, so a repeated tensor is part of the key.
         key[place] = _form(item), item.data_ptr() & 15, firsts.setdefault(id(item), place)
-    return (classes, *key) if firsts else None
+    return tuple(key)
 
 
 @functools.lru_cache(1024)
-def _unplain_places(classes: tuple[type, ...]) -> list[int]:
-    return [place for place, cls in enumerate(classes) if cls not in _PLAIN]
+def _tensor_places(classes: tuple[type, ...], known_classes: int) -> list[int]:
+    """Empty if an argument is neither plain nor a torch tensor. That may change when a new class becomes known."""
+    places = [place for place, cls in enumerate(classes) if cls not in _PLAIN]
+    return places if all(classes[place] in TORCH_CLASSES for place in places) else []
 
 
 def _form(tensor: Any) -> tuple[Any, ...]:

@@ -59,10 +59,10 @@ class MapSlot:
             *(0, MAP_SWIZZLES[declared.swizzle], PROMOTE_128_BYTES, 0),
         )
 
-    def encode(self, address: int, layout: Layout) -> bytes:
-        """Raises `ValueError` if TMA cannot address such a tensor."""
-        key, rank = (address, layout), self.rank
-        if 0 in layout[:rank]:
+    def encode(self, key: tuple[int, Layout]) -> bytes:
+        """For an address and a layout. Raises `ValueError` if TMA cannot address such a tensor."""
+        (address, layout), rank = key, self.rank
+        if 0 in layout and 0 in layout[:rank]:
             layout = (1,) * rank + (UNUSED_STRIDE,) * (rank - 1)
             address = self.device.blank + MAP_BYTES * (self.tensor.usage != "in")
         self._start.value = address

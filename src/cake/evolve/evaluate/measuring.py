@@ -82,7 +82,7 @@ class Launcher:
         lowered = replace(
             compiled.lowered, program=replace(program, arguments=(*program.arguments, *program.scratch), scratch=())
         )
-        self._run = Loaded(lowered, compiled.cubin, device).plan(symbols, OWN.streams(device.index))
+        self._run = Loaded(lowered, compiled.cubin, device, fixed=symbols).plan(OWN.streams(device.index), (), ())
         self._scratch = {f"scratch {each.name}": (each.dtype, shape_of(each, symbols)) for each in program.scratch}
 
     def stage(self, case: Case) -> tuple[Callable[[], None], dict[str, Buffer]]:
