@@ -11,7 +11,9 @@ from cake.kernels.attention.arguments import along_keys
 from cake.kernels.attention.contract import PAGED
 from cake.kernels.attention.programs import Tiling
 from cake.kernels.attention.reference import attend, attend_packed, attend_paged, scores_of
+from cake.kernels.attention.tilings import tiling_for
 from cake.runtime.compiler import compile_program
+from cake.targets import target_named
 from cake.verify import check
 from cake.verify.render import render_report
 
@@ -106,7 +108,7 @@ def test_any_head_sizes(tokens, size, value_size, target, monkeypatch):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize(("tokens", "keys"), [(3, 3), (70, 3), (3, 20), (1, 777)])
+@pytest.mark.parametrize(("tokens", "keys"), [(3, 3), (70, 3), (3, 20), (1, 777), (9, 333)])
 @pytest.mark.parametrize("value", [30000, 150000])
 def test_huge_equal_scores_give_the_mean(tokens, keys, value, target, monkeypatch):
     """Warps and CTAs that share out the keys get unequal numbers of them."""
@@ -116,7 +118,7 @@ def test_huge_equal_scores_give_the_mean(tokens, keys, value, target, monkeypatc
     assert_attends(q, k, v)
 
 
-@pytest.mark.parametrize(("t", "s"), [(70, 50), (1, 800)])
+@pytest.mark.parametrize(("t", "s"), [(70, 50), (1, 800), (9, 333)])
 def test_the_log_sum_exp(t, s):
     q, k, v = inputs(t, s)
     _, lse = attention(q, k, v, causal="lower_right", return_lse=True)
@@ -192,6 +194,16 @@ def test_decoding_shares_out_many_ragged_sequences(heads, groups, size, most):
     q, k, v = (each.astype(BF16) for each in (q, k, v))
     wanted = attend_paged(*(each.astype(float) for each in (q, k, v)), table, lengths, size**-0.5)
     assert_rows_close(paged_attention(q, k, v, table, lengths), wanted)
+
+
+@pytest.mark.parametrize(("tokens", "length", "window"), [(1, 0, None), (1, 531, None), (5, 77, 40)])
+def test_one_sequence_ignores_the_rest_of_its_pages(tokens, length, window):
+    rng, table = np.random.default_rng(0), np.arange(18)[None, ::-1].copy()
+    q, (k, v) = rng.standard_normal((1, tokens, 2, 64)).astype(BF16), np.full((2, 18, 32, 1, 64), np.nan, BF16)
+    at, lengths = (table[0, np.arange(length) // 32], np.arange(length) % 32), np.array([length])
+    k[at], v[at] = rng.standard_normal((2, length, 1, 64))
+    wanted = attend_paged(q.astype(float), k.astype(float), 3 * v.astype(float), table, lengths, 0.125, window=window)
+    assert_rows_close(paged_attention(q, k, v, table, lengths, window=window, v_scale=3), wanted)
 
 
 def test_a_bad_page_or_length_stays_in_bounds():
@@ -308,7 +320,8 @@ def test_no_spill_stack_frame_or_serialization(name):
         (128, None),
         (128, Tiling("wgmma", staged=True)),
         (64, Tiling("decode", pack=4, few_rows=True)),
-        (256, Tiling("wgmma", keys=64)),
+        (128, Tiling("short", 5, 16, warps=4, pack=4, rows=8, blocks=8)),
+        (256, Tiling("wgmma", keys=64, staged=True)),
     ],
     ids=str,
 )
@@ -317,6 +330,17 @@ def test_paged_routes_are_proved(size, tiling):
         programs.paged.trace({"D": size, "DV": size}, target="sm_90a", parameters={"tiling": tiling, "window": 99})
     )
     assert report.verdict == "proved", render_report(report)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_every_dense_tiling_that_is_chosen_is_proved(size):
+    lengths = [(1, 90), (1, 900), (7, 900), (90, 90), (400, 400), (4000, 4000)]
+    shapes = [{"B": b, "H": 16, "G": 8, "T": t, "S": s, "D": size} for b in (1, 3, 8, 24, 60) for t, s in lengths]
+    for tiling in {tiling_for(target_named("sm_90a"), shape, "lower_right") for shape in shapes}:
+        options = {"parameters": {"causal": "lower_right", "tiling": tiling}, "dtypes": {"bias": None}}
+        report = check(programs.dense.trace({"D": size, "DV": size}, target="sm_90a", **options))
+        assert report.verdict == "proved", render_report(report)
 
 
 @pytest.mark.exhaustive
@@ -345,3 +369,18 @@ def test_long_ragged_sequences_on_a_card(tokens, heads, size):
     q, k, v = (each.bfloat16() for each in (q, k, v))
     wanted = attend_paged(q.double(), k.double(), v.double(), table, lengths, size**-0.5)
     assert_rows_close(paged_attention(q, k, v, table, lengths).double().cpu().numpy(), wanted.cpu().numpy())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("batches", "tokens", "keys", "size"),
+    [(1, 1, 2999, 128), (3, 7, 900, 256), (60, 1, 131, 64), (9, 333, 333, 256), (9, 150, 401, 128)],
+)
+def test_short_sequences_on_a_card(batches, tokens, keys, size):
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    q = torch.randn(batches, 16, tokens, size, device="cuda").bfloat16()
+    k, v = torch.randn(2, batches, 8, keys, size, device="cuda").bfloat16()
+    seen = torch.ones(tokens, keys, dtype=torch.bool, device="cuda").tril(keys - tokens)
+    wanted = torch.nn.functional.scaled_dot_product_attention(q.double(), k.double(), v.double(), seen, enable_gqa=True)
+    assert_rows_close(attention(q, k, v, causal="lower_right").double().cpu().numpy(), wanted.cpu().numpy())

@@ -90,7 +90,7 @@ def test_the_walk_finds_both_hazards():
     "name",
     [
         *("attention-backward", "varlen-attention-backward", "attention-decode", "paged-attention"),
-        *("sparse-attention", "mla-decode", "mqa-logits", "fused-moe-prefill", "fused-moe-bf16"),
+        *("attention-short", "sparse-attention", "mla-decode", "mqa-logits", "fused-moe-prefill", "fused-moe-bf16"),
     ],
 )
 def test_ptxas_keeps_products_waits_and_register_budgets(name):

@@ -135,10 +135,10 @@ def test_each_layers_scales_share_one_kernel(card):
 @pytest.mark.parametrize(
     ("call", "most"),
     [
-        pytest.param(lambda size: paged(1 + size % 40, 1, 1 + size // 16), 2, id="paged decode"),
+        pytest.param(lambda size: paged(1 + size % 40, 1, 1 + size // 16), 3, id="paged decode"),
         exhaustive(lambda size: paged(2, size, 1 + size // 8), 8, id="paged prefill"),
         exhaustive(lambda size: dense(2, 1, size), 3, id="decode"),
-        exhaustive(lambda size: dense(2, size, size), 6, id="prefill"),
+        exhaustive(lambda size: dense(2, size, size), 8, id="prefill"),
     ],
 )
 def test_growing_lengths_need_few_kernels_and_compile_ahead(call, most, card, monkeypatch):

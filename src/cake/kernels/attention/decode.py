@@ -19,6 +19,8 @@ from cake.kernels.attention.problem import Problem, Scores, padded
 
 KEYS, SHORTEST_SHARE = 16, 2
 RING_BYTES, MOST_STAGES = 192 * 1024, 8
+ENOUGH_BYTES = 128 * 1024
+"""With more in flight, memory is slower."""
 TARGETS = cake.targets_with("tma", "dependent_launch")
 
 
@@ -125,6 +127,7 @@ def launch(problem: Problem, pack: int, strips: int, few_rows: bool) -> None:
     # Four warps keep up with memory, unless their tiles are small.
     most = min(8 if tile_bytes <= 4096 else 4, ring_bytes // 3 // tile_bytes, most_warps(size, width) // strips)
     tiles = next(count for count in (8, 4, 2, 1) if count <= most)
+    stages = min(max(3, min(ring_bytes, ENOUGH_BYTES) // (tiles * tile_bytes)), MOST_STAGES)
     workers = cake.maximum(tiles * cake.sm_count() // groups, 1)
     rows = (workers + batches, groups, tokens * pack)
     results = cake.scratch(f32, (*rows, width), "results")
@@ -133,7 +136,7 @@ def launch(problem: Problem, pack: int, strips: int, few_rows: bool) -> None:
 
     @cake.schedule(target=TARGETS, name="attention-decode", dependent=True)
     def decode() -> None:
-        _attend(problem, partials, workers, pack, strips, tiles, min(ring_bytes // (tiles * tile_bytes), MOST_STAGES))
+        _attend(problem, partials, workers, pack, strips, tiles, stages)
 
     @cake.schedule(target=TARGETS, name="attention-join", dependent=True)
     def join() -> None:

@@ -118,7 +118,7 @@ def default_tiling(depth: int, width: int) -> Tiling:
     """For many queries."""
     if "wgmma" not in cake.target().features:
         return Tiling("mma", stages=3, warps=8 if width <= 128 else 4)
-    return Tiling("wgmma", keys=128, staged=True) if max(depth, width) <= 128 else Tiling("wgmma", keys=64)
+    return Tiling("wgmma", keys=128 if max(depth, width) <= 128 else 64, staged=True)
 
 
 @cake.program(target=EVERY_TARGET, name="attention-dense", static=[D, DV], example={**EXAMPLE, "DV": 128})
@@ -186,7 +186,7 @@ def streamed(
 
 
 @cake.program(
-    target=decode.TARGETS,
+    target=short.TARGETS,
     name="attention-short",
     static=[H, G, D],
     example={**EXAMPLE, "B": 16, "T": 1, "G": 4, "S": 256},

@@ -1,7 +1,7 @@
 """Decoding over a short cache in one launch: a cluster of CTAs for each sequence and key head.
 
 Its warps take the keys in turn, and join their results through shared memory. Most of such a call's time is latency,
-with its instructions coming from memory too. So the keys are asked for first, and the code is kept short.
+so the loader divides nothing and waits for nothing before it asks for the keys.
 """
 
 from __future__ import annotations
@@ -10,11 +10,13 @@ import math
 
 import cake
 from cake import Index, Tile, View, f32
-from cake.helpers.portable import follow_previous_launch
-from cake.kernels.attention.mma import Rows, multiply_cached
+from cake.helpers.portable import follow_previous_launch, multiply
+from cake.kernels.attention.mma import Rows
 from cake.kernels.attention.problem import Problem, Scores, padded
 
 MOST_ROWS, MOST_SEQUENCES = 16, 65535
+TARGETS = cake.targets_with("cluster", "multicast", "dependent_launch")
+"""Those with 227 KiB of shared memory."""
 
 
 def attend(problem: Problem, pack: int, rows: int, blocks: int, warps: int, keys: int, stages: int) -> None:
@@ -23,10 +25,11 @@ def attend(problem: Problem, pack: int, rows: int, blocks: int, warps: int, keys
     (batches, heads, tokens, _), groups = q.shape, k.shape[1]
     depth, width = padded(q.shape[3], 16), max(64, 1 << (padded(v.shape[3], 16) - 1).bit_length())
     cake.require((tokens * pack <= rows) & (heads == pack * groups), f"a key head has up to {rows} queries")
+    cake.require(k.dtype is q.dtype, "the cache is of the queries' type")
     rank, team, loader = cake.cluster(blocks), cake.role("team", warps), cake.role("loader", warps if table else 1)
     ring = cake.pipeline("keys", stages, producer=loader, consumer=team)
-    k_tile = ring.buffer(k.dtype, (warps * keys, padded(depth, 128 // k.dtype.size)), swizzle=128)
-    v_tile = ring.buffer(k.dtype, (warps * keys, padded(width, 128 // k.dtype.size)), swizzle=128)
+    k_tile = ring.buffer(q.dtype, (warps * keys, padded(depth, 64)), swizzle=128)
+    v_tile = ring.buffer(q.dtype, (warps * keys, width), swizzle=128)
     exchange = _Exchange(rows, width, blocks, warps, k_tile)
     cta, batch = cake.grid(blocks * groups, batches)
     follow_previous_launch()
@@ -56,22 +59,20 @@ def attend(problem: Problem, pack: int, rows: int, blocks: int, warps: int, keys
         layout, queries = cake.fragment(16, keys, warps=1), own.load(q, depth)
         queries = -queries if problem.negated else queries
         softmax = cake.RunningSoftmax(layout, rule.softmax_scale)
-        # Transposed, so that eight queries take half the registers and products of sixteen.
+        # Transposed, so that 8 queries need half as many registers and products as 16.
         acc = cake.zeros(f32, cake.fragment(width, rows, warps=1))
         for start in starts:
             key = start + top
             bias = own.load(problem.bias, keys, key) if problem.bias else None
             slot, scores = ring.wait(), cake.zeros(f32, layout)
-            multiply_cached(scores, queries, k_tile[slot].rows(top, keys).cols(0, depth).T)
+            multiply(scores, queries, k_tile[slot].rows(top, keys).cols(0, depth).T)
             rule.adjust(scores, bias)
             sequence.mask(scores, own.tokens(layout), key - shift(key), from_start=True)
             if table:
                 scores.set(cake.where(cake.col_index(layout) >= shift(key), scores, -math.inf))
             acc *= _along_columns(softmax.update(scores), acc.layout)
             for part in range(0, keys, 16):
-                values = v_tile[slot].rows(top + part, 16).cols(0, width).T
-                operand = cake.fragment(width, 16, q.dtype, warps=1)
-                values = values.ldmatrix(operand) if v.dtype is q.dtype else values.load(operand).to(f32).to(q.dtype)
+                values = v_tile[slot].rows(top + part, 16).cols(0, width).T.ldmatrix(cake.fragment(width, 16, warps=1))
                 cake.mma(acc, values, scores[:rows, part : part + 16].to(q.dtype).T)
             ring.release(slot)
         exchange.send(team, rank * warps + cake.warp(), acc, *softmax.top_and_sum())

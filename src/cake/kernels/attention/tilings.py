@@ -14,8 +14,15 @@ from cake.targets import Target
 FEW_ROWS, WORTH_SPLITTING, WORTH_STREAMING = 64, 768, 192
 """Up to so many packed rows, loading the keys takes longer than the products. So many keys pay for a second launch,
 in `mma.py` and in `decode.py`."""
-FLOP_PER_US, EXPS_PER_US, BLOCK_US = 5.6e6, 6e4, 1.5
-"""One multiprocessor's rates, and what it spends on starting and finishing a block of queries."""
+FLOP_PER_US, SCORES_PER_US, BLOCK_US, STEP_US, WIDE_STEP_US = 5.6e6, 4.5e4, 1.2, 0.055, 0.3
+"""One multiprocessor's rates, and what it spends besides on a block of queries, and on one of keys: with heads up to
+128, and larger."""
+STORED_PER_US, UNSTAGED_PER_US = 1.8e4, 7e3
+"""The results that it writes, through shared memory or not."""
+MEMORY_PER_US, L2_BYTES = 3e6, 32 << 20
+JOIN_BYTES, LONGEST_BYTES, SATURATING_SHARE = 150 << 10, 2 << 20, 3 / 8
+"""A CTA reads so much in the time of a second launch. Beyond so much, uneven waves of CTAs cost more than that. This
+share of the multiprocessors can use all of memory's bandwidth."""
 _tiling = cache(Tiling)
 """A server chooses one at every step, and making it would take longer than choosing."""
 
@@ -24,10 +31,8 @@ def tiling_for(target: Target, shape: Shape, causal: bool | str, biased: bool = 
     """`shape` has B, H, G, T, S and D, and DV if it differs."""
     rows, width = shape["T"] * shape["H"] // shape["G"], shape.get("DV", shape["D"])
     seen = min(shape["S"], shape["T"]) if causal is True else shape["S"]
-    if rows <= short.MOST_ROWS and seen <= 512 and shape["B"] <= short.MOST_SEQUENCES and target.name in decode.TARGETS:
-        size = max(shape["D"], width)
-        warps, keys = (2, 16) if size > 128 else (4, 16) if size > 64 else (4, 32)
-        return _tiling("short", keys=keys, warps=warps, pack=shape["H"] // shape["G"], rows=padded(rows, 8))
+    if tiling := _short_tiling(target, shape, seen, paged=False):
+        return tiling
     if causal is not True and not biased and _decodes(target, shape) and seen >= max(WORTH_STREAMING, 16 * rows):
         return _decode_tiling(target, shape)
     if rows <= FEW_ROWS and (shape["T"] < FEW_ROWS // 2 or "wgmma" not in target.features):
@@ -42,9 +47,9 @@ def tiling_for(target: Target, shape: Shape, causal: bool | str, biased: bool = 
         )
     if "wgmma" not in target.features:
         return _tiling("mma", stages=3, warps=8 if width <= 128 else 4)
-    choices = _priced_tilings(shape["D"], width, bool(causal), biased)
-    sizes = shape["B"] * shape["H"], shape["T"], shape["S"], causal, target.sm_count
-    times = [_rough_us(tiling, step_us, *sizes) for tiling, step_us in choices]
+    choices = _priced_tilings(shape["D"], width, bool(causal), biased, shape["H"] // shape["G"] % 2 == 0)
+    sizes = shape["B"] * shape["H"], shape["B"] * shape["G"], shape["T"], shape["S"], 2 * (shape["D"] + width)
+    times = [_rough_us(*priced, *sizes, causal, target.sm_count) for priced in choices]
     return choices[times.index(min(times))][0]
 
 
@@ -52,13 +57,38 @@ def paged_tiling(target: Target, shape: Shape, page: int, window: int | None, in
     """S is what the table can hold."""
     pack, tokens = shape["H"] // shape["G"], shape["T"]
     if _decodes(target, shape) and page % decode.KEYS == 0:
-        return _decode_tiling(target, shape)
+        # Only the device knows the lengths, and several sequences may be far from even.
+        even = shape["B"] == 1 and not in_fp8
+        return (even and _short_tiling(target, shape, shape["S"], paged=True)) or _decode_tiling(target, shape)
     split = min(shape["S"], window or shape["S"]) >= WORTH_SPLITTING and tokens * pack <= 4 * FEW_ROWS
     fills_card = 2 * shape["B"] * shape["H"] * cdiv(tokens, 128) >= target.sm_count
     if "wgmma" in target.features and not in_fp8 and page % 8 == 0 and tokens >= 48 and (fills_card or not split):
         keys = 128 if max(shape["D"], shape["DV"]) <= 128 else 64
-        return _tiling("wgmma", keys=keys, warpgroups=2 if tokens > 64 else 1, staged=keys == 128)
+        return _tiling("wgmma", keys=keys, warpgroups=2 if tokens > 64 else 1, staged=True)
     return _tiling("split" if split else "mma", 3, warps=4, key_warps=4 if tokens * pack <= 16 else 1, pack=pack)
+
+
+def _short_tiling(target: Target, shape: Shape, keys: int, paged: bool) -> Tiling | None:
+    """Few key heads each get a cluster, and many get CTAs so small that all are resident. None if it does not suit."""
+    pack, units, sm_count = shape["H"] // shape["G"], shape["B"] * shape["G"], target.sm_count
+    rows, size = shape["T"] * pack, max(shape["D"], shape.get("DV", 0))
+    if rows > short.MOST_ROWS or shape["B"] > short.MOST_SEQUENCES or target.name not in short.TARGETS:
+        return None
+    key_bytes = 1024 if size > 128 else 512 if size > 64 else 256
+    own_bytes, blocks = keys * key_bytes, 1
+    if (paged or own_bytes > JOIN_BYTES) and 2 * units <= sm_count:
+        # Large clusters cannot use every multiprocessor.
+        blocks = 8 if 11 * units <= sm_count else 4 if 11 * units <= 2 * sm_count else 2
+    unused = 1 - units * blocks / (SATURATING_SHARE * sm_count)
+    if own_bytes > blocks * LONGEST_BYTES or own_bytes * unused > blocks * JOIN_BYTES:
+        return None
+    own_keys = 32 if size <= 64 and not paged else 16
+    if blocks > 1:
+        warps, stages = 4, 2 if size > 128 else 5 if blocks == 8 else 3
+    else:
+        small = units > 2 * sm_count and (units <= 6 * sm_count or own_bytes <= JOIN_BYTES // 2)
+        warps, stages = (16 if small else 32) * 1024 // (own_keys * key_bytes), 3 if units <= sm_count else 2
+    return _tiling("short", stages, own_keys, warps=min(warps, 4), pack=pack, rows=padded(rows, 8), blocks=blocks)
 
 
 def _decodes(target: Target, shape: Shape) -> bool:
@@ -78,47 +108,73 @@ def needs_split(target: Target, tiles: int, keys: int) -> bool:
 
 
 @cache
-def wgmma_tilings(size: int, causal: bool, biased: bool = False) -> list[Tiling]:
-    """Those whose accumulators fit in the registers, and whose tiles in shared memory."""
+def wgmma_tilings(size: int, causal: bool, biased: bool = False, even_groups: bool = False) -> list[Tiling]:
+    """Those whose accumulators fit in the registers, and whose tiles in shared memory.
+
+    With `even_groups`, H / G is even, and two warpgroups may take two heads.
+    """
     if size > 128:
-        tiles = [(2, 64 if causal or biased else 80, False), (1, 64, False)]
+        tiles = [*[(2, 80, False)] * (not causal and not biased), (2, 64, True), (1, 64, True)]
     elif causal or biased:
         tiles = [(2, 128, True), (1, 128, True), *[(3, 96, True)] * (size <= 64 and not biased)]
     elif size > 64:
         tiles = [(2, 176, False), (2, 128, True), (2, 80, True), (1, 128, True)]
     else:
         tiles = [(3, 128, True), (2, 208, True), (2, 128, True), (2, 80, True), (1, 128, True)]
-    return [
-        Tiling("wgmma", keys=keys, warpgroups=warpgroups, staged=staged, paired=paired)
-        for warpgroups, keys, staged in tiles
+    pack = 2 if causal and even_groups else 1
+    tilings = [
+        Tiling("wgmma", keys=keys, warpgroups=teams, staged=staged, paired=paired, pack=pack if teams == 2 else 1)
+        for teams, keys, staged in tiles
         for paired in (True, False)[: 1 + causal]
     ]
+    return tilings + [Tiling("wgmma", keys=64, staged=True, paired=False, pack=2)] * (pack == 2 and 64 < size <= 128)
 
 
 @cache
-def _priced_tilings(size: int, width: int, causal: bool, biased: bool) -> list[tuple[Tiling, float]]:
-    """Each with the microseconds of one block of queries and one of keys."""
+def _priced_tilings(
+    size: int, width: int, causal: bool, biased: bool, even_groups: bool
+) -> list[tuple[Tiling, float, float]]:
+    """Each with the microseconds that a block of queries takes by itself, and with each block of keys."""
     priced = []
-    for tiling in wgmma_tilings(max(size, width), causal, biased):
-        scores = 64 * tiling.warpgroups * tiling.keys
-        products, softmax = 2 * (padded(size, 16) + padded(width, 16)) * scores / FLOP_PER_US, scores / EXPS_PER_US * 2
-        priced.append((tiling, max(products, softmax) + min(products, softmax) / tiling.warpgroups**2))
+    for tiling in wgmma_tilings(max(size, width), causal, biased, even_groups):
+        rows = 64 * tiling.warpgroups
+        scores = rows * tiling.keys
+        products, softmax = 2 * (padded(size, 16) + padded(width, 16)) * scores / FLOP_PER_US, scores / SCORES_PER_US
+        step_us = max(products, softmax) + min(products, softmax) / tiling.warpgroups**2
+        step_us += STEP_US if width <= 128 else WIDE_STEP_US
+        priced.append(
+            (tiling, BLOCK_US + rows * width / (STORED_PER_US if tiling.staged else UNSTAGED_PER_US), step_us)
+        )
     return priced
 
 
 def _rough_us(
-    tiling: Tiling, step_us: float, heads: int, tokens: int, keys: int, causal: bool | str, sm_count: int
+    tiling: Tiling,
+    block_us: float,
+    step_us: float,
+    heads: int,
+    groups: int,
+    tokens: int,
+    keys: int,
+    key_bytes: int,
+    causal: bool | str,
+    sm_count: int,
 ) -> float:
-    """`heads` counts those of every batch."""
-    rows = 64 * tiling.warpgroups
+    """`heads` and `groups` count those of every batch."""
+    rows, teams, step = 64 * tiling.warpgroups // tiling.pack, heads // tiling.pack, tiling.keys
     blocks = cdiv(tokens, rows)
     if not causal:
-        return cdiv(heads * blocks, sm_count) * (BLOCK_US + step_us * max(1, cdiv(keys, tiling.keys)))
+        return cdiv(teams * blocks, sm_count) * (block_us + step_us * cdiv(keys, step))
     earlier = 0 if causal is True else keys - tokens
-    longest = BLOCK_US + step_us * max(1, cdiv(min(keys, earlier + blocks * rows), tiling.keys))
-    shortest = BLOCK_US + step_us * max(1, cdiv(min(keys, earlier + rows), tiling.keys))
+    most = min(keys, earlier + blocks * rows)
+    longest = block_us + step_us * max(1, cdiv(most, step))
     if tiling.paired:
-        return cdiv(heads * cdiv(blocks, 2), sm_count) * (longest + shortest * (blocks > 1))
-    # Blocks go out longest first, so the first CTA has the most, and neighbours share no keys in L2.
-    share = heads * blocks / sm_count * (longest + shortest) / 2
-    return max(longest, 1.1 * share + (longest - shortest) / 2 + shortest / 2)
+        shortest = block_us + step_us * max(1, cdiv(min(keys, earlier + rows), step)) if blocks > 1 else 0
+        return cdiv(teams * cdiv(blocks, 2), sm_count) * (longest + shortest)
+    # Blocks go out longest first, so the first CTA has the most work, and a head's blocks share no keys in L2.
+    waves = cdiv(teams * blocks, sm_count)
+    last = min(keys, earlier + (blocks - (waves - 1) * sm_count // teams) * rows)
+    busy = 1.07 * waves * (longest + block_us + step_us * max(1, cdiv(last, step))) / 2
+    if groups * keys * key_bytes <= L2_BYTES:
+        return busy
+    return max(busy, key_bytes * (heads * tokens + groups * blocks * (most + last) / 2) / MEMORY_PER_US)
