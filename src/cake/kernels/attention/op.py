@@ -39,11 +39,7 @@ def route_of(tiling: Tiling, causal: bool) -> Route:
 def modelled(causal: bool, family: Family, route: Route, shape: Shape) -> Route:
     if family.table.evidence and contains(family.table.domain, shape):
         return route
-    target = target_named(family.target or "sm_90a")
-    tiling = tiling_for(target, shape, causal)
-    if tiling.kernel == "wgmma":  # Its routes take one head at a time.
-        tiling = tiling_for(target, {**shape, "G": shape["H"]}, causal)
-    return route_of(tiling, causal)
+    return route_of(tiling_for(target_named(family.target or "sm_90a"), shape, causal, may_pack=False), causal)
 
 
 def admits(route: Route, shape: Shape) -> bool:

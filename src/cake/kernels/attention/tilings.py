@@ -27,8 +27,8 @@ _tiling = cache(Tiling)
 """A server chooses one at every step, and making it would take longer than choosing."""
 
 
-def tiling_for(target: Target, shape: Shape, causal: bool | str, biased: bool = False) -> Tiling:
-    """`shape` has B, H, G, T, S and D, and DV if it differs."""
+def tiling_for(target: Target, shape: Shape, causal: bool | str, biased: bool = False, may_pack: bool = True) -> Tiling:
+    """`shape` has B, H, G, T, S and D, and DV if it differs. Without `may_pack`, `hopper.py` takes one head a CTA."""
     rows, width = shape["T"] * shape["H"] // shape["G"], shape.get("DV", shape["D"])
     seen = min(shape["S"], shape["T"]) if causal is True else shape["S"]
     if tiling := _short_tiling(target, shape, seen, paged=False):
@@ -47,7 +47,7 @@ def tiling_for(target: Target, shape: Shape, causal: bool | str, biased: bool = 
         )
     if "wgmma" not in target.features:
         return _tiling("mma", stages=3, warps=8 if width <= 128 else 4)
-    choices = _priced_tilings(shape["D"], width, bool(causal), biased, shape["H"] // shape["G"] % 2 == 0)
+    choices = _priced_tilings(shape["D"], width, bool(causal), biased, may_pack and shape["H"] // shape["G"] % 2 == 0)
     sizes = shape["B"] * shape["H"], shape["B"] * shape["G"], shape["T"], shape["S"], 2 * (shape["D"] + width)
     times = [_rough_us(*priced, *sizes, causal, target.sm_count) for priced in choices]
     return choices[times.index(min(times))][0]
