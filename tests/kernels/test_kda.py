@@ -175,10 +175,18 @@ def test_unbounded_decay_for_whole_chunks(kda, anywhere):
     check(kda, case)
 
 
+def test_an_unbounded_gate_erases_a_huge_state_and_keeps_faint_writes(anywhere):
+    case = draw(32, UNBOUNDED)
+    case["g"][:, 0], case["g"][:, 1:], case["beta"][:] = 3000, -30, -14
+    case["initial_state"] *= 1e3
+    check(chunk_kda, case)
+
+
+@either_gate
 @pytest.mark.parametrize("size", [1e-6, 1e6])
-def test_magnitudes_at_the_gates_bound(size, anywhere):
-    case = draw(40)
-    case["g"][:] = 30
+def test_magnitudes_at_both_ends_of_the_gate(options, size, anywhere):
+    case = draw(40, options)
+    case["g"][:, :16], case["g"][:, 16:] = 30, -30
     case.update({name: (case[name] * size).astype(case[name].dtype) for name in ("q", "k", "v", "initial_state")})
     check(chunk_kda, case)
 

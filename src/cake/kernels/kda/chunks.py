@@ -38,6 +38,7 @@ CENTRE = 40.0
 PAIR_LIMIT = 13.0
 """Without a bound, a token's write decays by at most 13 bits a token within its chunk, which is past bf16's rounding.
 The state's own decay is exact."""
+FMA_SQUARES = False
 PAIR_CENTRE = PAIR_LIMIT * CHUNK / 2
 GATE_UNIT = 1024.0
 """Tensor cores sum the gates as f16, in bits times this, so that the slowest decays keep their precision."""
@@ -62,6 +63,8 @@ class Chunk(ring.Stage):
     norms: View
     f16_probes: View | None = None
     bf16_values: View | None = None
+    falls: View | None = None
+    """Over the gates, if activators turn them into `Gates.activate`'s results."""
 
     def inputs(self) -> dict[str, View]:
         *probes, values = super().inputs().items()
@@ -121,6 +124,7 @@ class ChannelRule:
 
     inputs: ring.Inputs
     activations: Activations
+    activators: int
     width: int
     rolled: bool | None
     chunks: Chunk
@@ -137,6 +141,7 @@ class ChannelRule:
         values: int,
         stages: int,
         preparers: int,
+        activators: int,
         width: int = 32,
         rolled: bool | None = None,
     ) -> ChannelRule:
@@ -147,29 +152,44 @@ class ChannelRule:
         mixer = cake.shared(bf16, (CHUNK, CHUNK), stages=stages, swizzle=32) if inputs.q else updates
         decay = cake.shared(f32, keys, stages=stages)
         norms = cake.shared(f32, 2 * CHUNK, stages=stages)
-        chunks = Chunk(probes, gates, updates, given_values, mixer, decay, norms, given, rounded_values)
-        systems = cake.shared(f32, (3 * CHUNK, CHUNK), stages=preparers, pad=4)
+        falls = cake.shared(f16, (CHUNK, keys), stages=stages, swizzle=128, over=gates) if activators else None
+        chunks = Chunk(probes, gates, updates, given_values, mixer, decay, norms, given, rounded_values, falls)
+        systems = cake.shared(f32, (2 * CHUNK, CHUNK), stages=preparers, pad=4)
         remainders = cake.shared(bf16, (CHUNK, keys), stages=preparers, swizzle=128)
-        biases = cake.shared(f32, keys, stages=preparers)
+        biases = cake.shared(f32, keys, stages=activators or preparers)
         shrinkage = None if is_bounded(activations) else cake.shared(f32, keys, stages=preparers)
-        return ChannelRule(inputs, activations, width, rolled, chunks, systems, remainders, biases, shrinkage)
+        return ChannelRule(
+            inputs, activations, activators, width, rolled, chunks, systems, remainders, biases, shrinkage
+        )
 
-    def fetch(self, batch: Index, token: Index, head: Index) -> Tile:
-        return self.inputs.beta.load(square().per_row, at=(batch, token, head), axes=(1, None))
+    def fetch(self, batch: Index, token: Index, head: Index) -> Scalar:
+        return self.inputs.beta[batch, token + cake.lane() % CHUNK, head]
 
-    def preparer(self, me: Index, head: Index, scale: Callable[[], float | Scalar]) -> Preparer:
-        activations, bias, keys = self.activations, self.inputs.dt_bias, self.chunks[0].keys.shape[1]
-        gates = Gates(activations, self.inputs.rate(head), self.biases[me])
-        if activations.gate != "given":
+    def _gates(self, me: Index, head: Index) -> Gates:
+        bias, keys = self.inputs.dt_bias, self.chunks[0].keys.shape[1]
+        gates = Gates(self.activations, self.inputs.rate(head), self.biases[me])
+        if self.activations.gate != "given":
             channels = cake.blocked(1, keys, run=keys // 32)
             gates.set_bias(bias.load(channels, at=(head, 0)).to(f32) if bias else cake.zeros(f32, channels))
-        rolled = not gates.bounded if self.rolled is None else self.rolled
-        settings = (activations.beta_ceiling, activations.normalize, scale())
-        shrinkage = None if self.shrinkage is None else self.shrinkage[me]
-        own = Preparer(gates, *settings, self.systems[me], self.remainders[me], shrinkage, self.width, rolled)
-        own.set_identity()
-        cake.sync_warp()
-        return own
+            cake.sync_warp()
+        return gates
+
+    def activator(self, me: Index, head: Index) -> Callable[[Chunk], None]:
+        gates = self._gates(me, head)
+
+        def activate(chunk: Chunk) -> None:
+            assert chunk.falls is not None
+            layout = cake.blocked(2, chunk.gates.shape[1], run=4, warps=1)
+            for row in cake.range(0, CHUNK, layout.rows):
+                chunk.falls.store(gates.activate(chunk.gates.load(layout, at=(row, 0)), 0), at=(row, 0))
+
+        return activate
+
+    def preparer(self, me: Index, head: Index, scale: Callable[[], float | Scalar]) -> Preparer:
+        gates = None if self.activators else self._gates(me, head)
+        rolled = not is_bounded(self.activations) if self.rolled is None else self.rolled
+        memory = self.systems[me], self.remainders[me], None if self.shrinkage is None else self.shrinkage[me]
+        return Preparer(self.activations, gates, scale(), *memory, self.width, rolled)
 
 
 def is_bounded(activations: Activations) -> bool:
@@ -194,10 +214,6 @@ class Gates:
     offsets: View
 
     @property
-    def bounded(self) -> bool:
-        return is_bounded(self.activations)
-
-    @property
     def _ceiling(self) -> float:
         return -self.activations.lower_bound * LOG2E * GATE_UNIT
 
@@ -216,7 +232,7 @@ class Gates:
                 fall = cake.rcp(cake.exp2(cake.fma(raw.to(f32), self.rate * -LOG2E, offsets)) + 1 / self._ceiling)
             else:
                 fall = short_softplus_in_bits(cake.fma(raw.to(f32), LOG2E, offsets)) * (self.rate * GATE_UNIT)
-        return fall.to(f16) if self.bounded else cake.minimum(fall.to(f16), GATE_LIMIT * GATE_UNIT)
+        return fall.to(f16) if is_bounded(self.activations) else cake.minimum(fall.to(f16), GATE_LIMIT * GATE_UNIT)
 
 
 def clear_tail(chunk: Chunk, valid: Index) -> None:
@@ -230,12 +246,12 @@ def clear_tail(chunk: Chunk, valid: Index) -> None:
 
 @dataclass(frozen=True)
 class Preparer:
-    gates: Gates
-    beta_ceiling: float | None
-    normalize: bool
+    activations: Activations
+    gates: Gates | None
+    """None if activators have applied them."""
     scale: float | Scalar
     systems: View
-    """16 rows each of L, A and the identity."""
+    """16 rows each of A and L."""
     remainders: View
     """What rounding to bf16 took from K e^-G. With one key repeated, its errors would pile up in the state."""
     shrinkage: View | None
@@ -243,21 +259,25 @@ class Preparer:
     width: int
     rolled: bool
 
-    def set_identity(self) -> None:
-        row, col = coordinates()
-        self.systems.store(cake.where(row == col, 1.0, 0.0), at=(2 * CHUNK, 0))
+    def _falls(self, chunk: Chunk, first: int) -> Tile:
+        operand, raw = cake.fragment(self.width, CHUNK, warps=1).T, chunk.gates.cols(first, self.width)
+        if self.gates is None:
+            assert chunk.falls is not None
+            return chunk.falls.cols(first, self.width).ldmatrix(operand)
+        return self.gates.activate(raw.ldmatrix(operand) if raw.dtype.bits == 16 else raw.load(operand), first)
 
-    def prepare(self, chunk: Chunk, raw_beta: Tile, valid: Index) -> None:
-        (row, col), lift = coordinates(), 2.0**CENTRE if self.gates.bounded else 1.0
+    def prepare(self, chunk: Chunk, raw_beta: Scalar, valid: Index) -> None:
+        (row, col), lift = coordinates(), 2.0**CENTRE if is_bounded(self.activations) else 1.0
         pairs, squares = self._decay_and_pair(chunk, valid)
         key_norm, *query_norm = (
-            cake.rsqrt(diagonal(each) + NORM_EPSILON) if self.normalize else cake.full(f32, square().per_row, 1.0)
+            cake.rsqrt(each + NORM_EPSILON) if self.activations.normalize else cake.full(f32, square().per_row, 1.0)
             for each in squares
         )
         chunk.norms.store(key_norm * (1 / lift), at=0)
         if chunk.has_queries:
             chunk.norms.store(query_norm[0] * (1 / lift) * self.scale, at=CHUNK)
-        beta = cake.where(cake.row_index(square()) < valid, write_strength(raw_beta, self.beta_ceiling), 0.0)
+        own = cake.where(cake.lane() < valid, write_strength(raw_beta, self.activations.beta_ceiling), 0.0)
+        beta = cake.from_regs(f32, key_norm.layout, [cake.shuffle(own, lane=top + cake.lane() // 4) for top in (0, 8)])
         lower = cake.where(col < row, pairs[0] * (key_norm * key_norm * beta), 0.0)
         mixer, inverse = solve(self.systems, lower, cake.where(col <= row, pairs[-1], 0.0))
         strength = key_norm * beta
@@ -267,18 +287,25 @@ class Preparer:
 
     def _decay_and_pair(self, chunk: Chunk, valid: Index) -> tuple[list[Tile], list[Tile]]:
         """Decay the keys and any queries in place. Give L and A before masking, and the Gram matrices of K and Q."""
-        (row, col), width, bounded = coordinates(), self.width, self.gates.bounded
+        (row, col), width, bounded = coordinates(), self.width, is_bounded(self.activations)
         up_to = cake.where((col <= row) & (col < valid), -1 / GATE_UNIT, 0.0).to(f16)
         strips = range(0, chunk.probes.shape[0], CHUNK)
         pairs, squares = ([cake.zeros(f32, square()) for _ in strips] for _ in range(2))
+        if FMA_SQUARES:
+            squares = [cake.zeros(f32, square().per_row) for _ in strips]
         for first in (cake.range if self.rolled else range)(0, chunk.keys.shape[1], width):
-            operand, raw = cake.fragment(width, CHUNK, warps=1).T, chunk.gates.cols(first, width)
-            fall = self.gates.activate(raw.ldmatrix(operand) if raw.dtype.bits == 16 else raw.load(operand), first)
+            fall = self._falls(chunk, first)
             probes = [chunk.given.rows(at, CHUNK).cols(first, width).ldmatrix(square(width)) for at in strips]
             cake.sync_warp()
-            if self.normalize:
+            if self.activations.normalize:
                 for total, each in zip(squares, probes, strict=True):
-                    cake.mma(total, each, each.T)
+                    if FMA_SQUARES:
+                        wide, sums = each.to(f32), list(total.regs)
+                        for slot, value in enumerate(wide.regs):
+                            sums[slot // 2 % 2] = cake.fma(value, value, sums[slot // 2 % 2])
+                        total.set(cake.from_regs(f32, total.layout, sums))
+                    else:
+                        cake.mma(total, each, each.T)
             probes, log_decay = [each.to(f32) for each in probes], product(up_to, fall)
             keys, log_decay = probes[0], log_decay + CENTRE if bounded else log_decay
             decay = cake.exp2(log_decay)
@@ -297,7 +324,11 @@ class Preparer:
             self.remainders.cols(first, width).stmatrix(remainder)
             for total, each in zip(pairs, decayed, strict=True):
                 cake.mma(total, each, grown_keys.T)
-        return pairs, squares
+        if FMA_SQUARES:
+            for mask in (1, 2):
+                squares = [each + cake.shuffle(each, xor=mask) for each in squares]
+            return pairs, squares
+        return pairs, [diagonal(each) for each in squares]
 
     def _fold_into_keys(self, chunk: Chunk, inverse: Tile) -> None:
         """Multiply the keys by `inverse`, both to 16 bits. Rows are channels here: shared memory transposes them."""
@@ -347,8 +378,11 @@ def load_decay_by_rows(decays: View, layout: Layout) -> Tile:
 
 def solve(systems: View, lower: Tile, right: Tile) -> tuple[Tile, Tile]:
     """The transposes of `right (I + lower)^-1` and of that inverse, by substitution in float32: a row in each lane."""
-    systems.store(lower, at=(0, 0))
-    systems.store(right, at=(CHUNK, 0))
+    systems.store(right, at=(0, 0))
+    systems.store(lower, at=(CHUNK, 0))
     cake.sync_warp()
-    substitute(systems, list(systems.load(lane_rows(), at=(CHUNK, 0)).regs))
-    return systems.rows(0, CHUNK).T.load(square()), systems.rows(CHUNK, CHUNK).T.load(square())
+    substitute(systems, list(systems.load(lane_rows()).regs), first=CHUNK)
+    solved, rest = (systems.rows(first, CHUNK).T.load(square()) for first in (0, CHUNK))
+    row, col = coordinates()
+    # (I + L)^-1 = I - L (I + L)^-1
+    return solved, cake.where(row < col, -rest, cake.where(col < row, 0.0, 1.0))

@@ -1,6 +1,6 @@
 """Prefill for Hopper: one block for each sequence and head, with the float32 state in accumulator registers.
 
-Chunks go round a ring (`ring.py`). Warpgroups that each hold 64 values of the state advance over them, and a storer
+Chunks go round a ring (`ring.py`). Warpgroups that each hold 64 values of the state advance over them, and the mover
 sends their outputs.
 """
 
@@ -36,7 +36,7 @@ from cake.kernels.kda.common import (
     T,
     V,
 )
-from cake.kernels.kda.ring import TOKENS_BY_CHANNELS, Cursor, Helpers, Inputs, Piece, Ring, Rule
+from cake.kernels.kda.ring import TOKENS_BY_CHANNELS, Cursor, Helpers, Inputs, Piece, Ring, Rule, Stage
 from cake.kernels.kda.scalar_chunks import ScalarRule
 
 Half = cake.OneOf(bf16, f16)
@@ -48,7 +48,7 @@ class Tuning:
     """`teams` warpgroups hold 64 values each. `width` and `rolled` are those of `ChannelRule`."""
 
     teams: int = 2
-    preparers: int = 6
+    preparers: int = 7
     stages: int = 10
     width: int = 32
     rolled: bool | None = None
@@ -65,7 +65,10 @@ class Tuning:
         else:
             wide = inputs.g.dtype is f32
             stages = min(self.stages, (4 if wide else 6) if keys > 128 else 8 if wide and keys == 128 else 12)
-            rule = ChannelRule.declare(inputs, activations, keys, held, stages, preparers, self.width, self.rolled)
+            activators = 0 if wide or activations.gate == "given" else helpers.spare
+            rule = ChannelRule.declare(
+                inputs, activations, keys, held, stages, preparers, activators, self.width, self.rolled
+            )
         return Ring(rule, inputs, stages, preparers, releases)
 
 
@@ -131,7 +134,7 @@ def recur_by_chunk(
     activations: Activations,
     tuning: Tuning,
 ) -> None:
-    cake.require(0 < tuning.preparers <= 6, "there are 1 to 6 preparers")
+    cake.require(0 < tuning.preparers <= 7, "there are 1 to 7 preparers")
     (value_heads, values), sequences = out.shape[2:], work.sequences
     states.require_shape(inputs.k.shape[3], values)
     common.require_aligned(out)
@@ -146,9 +149,8 @@ def recur_by_chunk(
 
     recurrence = cake.role("recurrence", warps=4, copies=teams, registers=registers[0])
     helpers = Helpers(*registers[1:])
-    ring = tuning.ring(inputs, activations, helpers, held, releases=32)
+    ring = tuning.ring(inputs, activations, helpers, held, releases=128 * teams)
     chunks, stages = ring.rule.chunks, ring.stages
-    advanced = cake.barrier("advanced", 128 * teams, stages=stages)
     turns = PingPong(recurrence, wanted=inputs.has_scalar_gate)
     cake.require(not states.pages or states.page % ring.tokens == 0, f"a page is a multiple of {ring.tokens} tokens")
 
@@ -176,15 +178,12 @@ def recur_by_chunk(
                         part.store(pages, state, piece.batch, first_page + token // page)
                 stage = cursor.wait(ring.prepared)
                 chunks[stage].advance(state, 64 * me, turns.mine(me), stored)
-                advanced[stage].arrive()
+                ring.advanced[stage].arrive()
         if states.final:
             part.store(states.final, state, segment.final_slot(slot))
 
-    def prepare(me: Index) -> None:
-        ring.prepare(me, piece, lambda: cake.where(slot < 0, 0.0, scale))
-
     def store_rows(rows: cake.View, token: Index) -> None:
-        # A storer with few registers takes a few rows at a time.
+        # A mover with few registers takes a few rows at a time.
         layout = cake.blocked(4 if inputs.has_scalar_gate else ring.tokens, held, run=8)
         for first in cake.range(0, ring.tokens, layout.rows) if layout.rows < ring.tokens else [0]:
             at, inside = (piece.batch, piece.start + token + first, head, first_value), length - token - first
@@ -192,26 +191,23 @@ def recur_by_chunk(
             out.store(tile, at=at, axes=TOKENS_BY_CHANNELS, mask=cake.row_index(layout) < inside)
         cake.fence()
 
-    def store() -> None:
-        cursor = Cursor(stages)
-        for token in steps:
-            stage = cursor.wait(advanced)
-            rows = chunks[stage].values
-            if common.has_whole_vectors(out):
-                with cake.when(length - token < ring.tokens):
-                    store_rows(rows, token)
-                with cake.otherwise(), cake.leader():
-                    rows.tma_store(out, (piece.batch, piece.start + token, head, first_value), axes=TOKENS_BY_CHANNELS)
-                    cake.store_wait(reads_only=True)
-            else:
-                store_rows(rows, token)
-            ring.free[stage].arrive()
+    def store(chunk: Stage, token: Index) -> None:
+        if not common.has_whole_vectors(out):
+            return store_rows(chunk.values, token)
+        with cake.when(length - token < ring.tokens):
+            store_rows(chunk.values, token)
+        with cake.otherwise(), cake.leader():
+            chunk.values.tma_store(out, (piece.batch, piece.start + token, head, first_value), axes=TOKENS_BY_CHANNELS)
+            cake.store_wait(reads_only=True)
+
+    def move() -> None:
+        ring.move(piece, store)
         with cake.leader():
             cake.store_wait()
 
     with recurrence as me:
         recur(me)
-    helpers.run(ring.preparers, prepare, lambda: ring.load(piece, steps), store)
+    helpers.run(ring, piece, lambda: cake.where(slot < 0, 0.0, scale), move)
 
 
 @cake.schedule(
@@ -244,7 +240,7 @@ def prefill(
     v_first: bool = True,
     page: int = 64,
     teams: int = tune(2, 1),
-    preparers: int = tune(6, 4, 5),
+    preparers: int = tune(7, 6, 4, 5),
     stages: int = tune(10, 8),
     width: int = tune(32, 64),
     rolled: bool | None = tune(None, False, True),

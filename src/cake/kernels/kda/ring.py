@@ -6,6 +6,7 @@ DeltaNet.
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -145,6 +146,12 @@ class Rule(Protocol):
     def chunks(self) -> Stage:
         """With one stage for each place in the ring."""
 
+    @property
+    def activators(self) -> int:
+        """How many spare warps take turns to apply the gate's activation, ahead of the preparers."""
+
+    def activator(self, me: Index, head: Index) -> Callable[[Any], None]: ...
+
     def fetch(self, batch: Index, token: Index, head: Index) -> Any:
         """Start loading what is too narrow for TMA."""
 
@@ -205,9 +212,10 @@ class Cursor:
 
 
 class Helpers:
-    """Eight warps: the preparers, then a loader and a storer. Only whole warpgroups can trade registers.
+    """Eight warps, of which the last moves chunks in and out. Only whole warpgroups can trade registers.
 
-    With one budget, they are one role with up to six preparers. With two, the first warpgroup prepares.
+    With one budget, they are one role with up to seven preparers. With two, the first warpgroup prepares, and the
+    second has `spare` warps.
     """
 
     def __init__(self, *registers: int | None) -> None:
@@ -216,26 +224,24 @@ class Helpers:
             cake.role(name, warps=1, copies=8 // len(names), registers=budget)
             for name, budget in zip(names, registers, strict=True)
         ]
-        self.most_preparers = 6 if len(registers) == 1 else 4
+        self.most_preparers, self.spare = (7, 0) if len(registers) == 1 else (4, 3)
 
-    def run(
-        self, preparers: int, prepare: Callable[[Index], None], load: Callable[[], None], *store: Callable[[], None]
-    ) -> None:
+    def run(self, ring: Ring, piece: Piece, scale: Callable[[], float | Scalar], move: Callable[[], None]) -> None:
         for role in self.roles:
             with role as me:
                 if role is self.roles[0]:
-                    with cake.when(me < preparers):
-                        prepare(me)
+                    with cake.when(me < ring.preparers):
+                        ring.prepare(me, piece, scale)
                 if role is self.roles[-1]:
-                    with cake.when(me == role.copies - 2), cake.leader():
-                        load()
-                    for job in store:
-                        with cake.when(me == role.copies - 1):
-                            job()
+                    if ring.rule.activators:
+                        with cake.when(me < ring.rule.activators):
+                            ring.activate(me, piece)
+                    with cake.when(me == role.copies - 1):
+                        move()
 
 
 class Ring:
-    """Its user waits for `prepared`, and hands a stage back by `releases` arrivals on `free`.
+    """Its user waits for `prepared`, and hands a stage back by `releases` arrivals on `advanced`.
 
     Chunks without queries come last to first, and must be whole.
     """
@@ -244,33 +250,49 @@ class Ring:
         cake.require(0 < preparers <= stages, "there are at least as many stages as preparers")
         self.rule, self.inputs, self.stages, self.preparers = rule, inputs, stages, preparers
         self.tokens = rule.chunks[0].tokens
-        # A `loaded` barrier always has the same preparer, which so sees each of its phases.
-        self._arrivals = cake.cdiv(stages, preparers) * preparers
+        # A barrier on the way to a preparer always has the same waiter, which so sees each of its phases.
+        turns = math.lcm(preparers, rule.activators or 1)
+        self._arrivals = cake.cdiv(stages, turns) * turns
         self._loaded = cake.barrier("loaded", stages=self._arrivals)
+        self._ready = cake.barrier("activated", 32, stages=self._arrivals) if rule.activators else self._loaded
         self.prepared = cake.barrier("prepared", 32, stages=stages)
-        self.free = cake.barrier("free", releases, stages=stages)
+        self.advanced = cake.barrier("advanced", releases, stages=stages)
 
     def _first_token(self, piece: Piece, done: Index) -> Index:
         return piece.start + (done if self.inputs.q else piece.length - self.tokens - done)
 
-    def load(self, piece: Piece, steps: cake.Range) -> None:
-        cursor = Cursor(self.stages, phase=1)
+    def move(self, piece: Piece, store: Callable[[Stage, Index], None] | None = None) -> None:
+        """Once a stage has been advanced over, `store` its outputs and load the chunk that is one lap ahead."""
+        cursor, arrival, lap = Cursor(self.stages, phase=1), Cursor(self._arrivals), self.stages * self.tokens
         key_head = cake.var(piece.head // (self.inputs.v.shape[2] // self.inputs.k.shape[2]))
         places = {"g": (piece.head, 0), "k": (key_head, 0), "q": (key_head, 0), "v": (piece.head, piece.first_value)}
-        arrival = Cursor(self._arrivals)
-        for token in steps:
-            views, done = self.rule.chunks[cursor.wait(self.free)].inputs(), self._loaded[arrival.move()]
-            done.arrive(bytes=sum(view.bytes for view in views.values()))
-            for name in filter(views.__contains__, places):
-                at = (piece.batch, self._first_token(piece, token), *places[name])
-                views[name].tma_load(getattr(self.inputs, name), at, axes=TOKENS_BY_CHANNELS, done=done)
+        for token in cake.range(0, piece.length + (lap if store else 0), self.tokens):
+            chunk, done = self.rule.chunks[cursor.wait(self.advanced)], self._loaded[arrival.move()]
+            if store:
+                with cake.when(token >= lap):
+                    store(chunk, token - lap)
+            cake.sync_warp()
+            with cake.when(token < piece.length), cake.leader():
+                views = chunk.inputs()
+                done.arrive(bytes=sum(view.bytes for view in views.values()))
+                for name in filter(views.__contains__, places):
+                    at = (piece.batch, self._first_token(piece, token), *places[name])
+                    views[name].tma_load(getattr(self.inputs, name), at, axes=TOKENS_BY_CHANNELS, done=done)
+
+    def activate(self, me: Index, piece: Piece) -> None:
+        own, step = self.rule.activator(me, piece.head), self.rule.activators
+        cursor, arrival = Cursor(self.stages, me), Cursor(self._arrivals, me)
+        for _ in cake.range(me * self.tokens, piece.length, step * self.tokens):
+            turn = arrival.wait(self._loaded, step)
+            own(self.rule.chunks[cursor.move(step)])
+            self._ready[turn].arrive()
 
     def prepare(self, me: Index, piece: Piece, scale: Callable[[], float | Scalar]) -> None:
         own, chunks = self.rule.preparer(me, piece.head, scale), self.rule.chunks
         cursor, arrival = Cursor(self.stages, me), Cursor(self._arrivals, me)
         for token in cake.range(me * self.tokens, piece.length, self.preparers * self.tokens):
             fetched = self.rule.fetch(piece.batch, self._first_token(piece, token), piece.head)
-            arrival.wait(self._loaded, self.preparers)
+            arrival.wait(self._ready, self.preparers)
             stage, valid = cursor.move(self.preparers), piece.length - token if self.inputs.q else self.tokens
             if self.inputs.q:
                 with cake.when(valid < self.tokens):

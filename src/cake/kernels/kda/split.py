@@ -151,13 +151,13 @@ def map_segments(
         for done in steps:
             stage = cursor.wait(ring.prepared)
             ring.rule.chunks[stage].rewind(transition, gained, 64 * me, done < PRECISE_TOKENS)
-            ring.free[stage].arrive()
+            ring.advanced[stage].arrive()
         with cake.when(length > 0):
             written.store(gained, at=(batch, cut, head, 64 * me, piece.first_value))
             with cake.when(piece.first_value == 0):
                 for number, half in enumerate(split(transition)):
                     transitions.store(half, at=(batch, cut, head, keys * number + 64 * me, 0))
-    helpers.run(ring.preparers, lambda me: ring.prepare(me, piece, lambda: 1.0), lambda: ring.load(piece, steps))
+    helpers.run(ring, piece, lambda: 1.0, lambda: ring.move(piece))
 
 
 @cake.schedule(target="sm_90a", name="delta-scan-segments", static=[V, ROWS, COLS, WIDE], signature=prefill)
