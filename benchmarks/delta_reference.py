@@ -4,6 +4,7 @@ It shares nothing with the kernels, and the tests hold it to the token recurrenc
 sum over just its own tokens. Nothing cancels, so tiny gradients keep their relative precision.
 """
 
+from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -57,7 +58,7 @@ def by_chunks(
     if initial_state is not None:
         states = (initial_state.mT if state_v_first else initial_state).double()
     span = CHUNK * max(1, SLAB // (batches * heads * CHUNK**2 * keys))
-    step = partial(over_slab, **others)
+    step: Callable[..., Any] = partial(over_slab, **others)
     if torch.is_grad_enabled():
         step = partial(checkpoint, step, use_reentrant=False, preserve_rng_state=False)
     outputs, finals = [], []

@@ -38,7 +38,6 @@ CENTRE = 40.0
 PAIR_LIMIT = 13.0
 """Without a bound, a token's write decays by at most 13 bits a token within its chunk, which is past bf16's rounding.
 The state's own decay is exact."""
-FMA_SQUARES = False
 PAIR_CENTRE = PAIR_LIMIT * CHUNK / 2
 GATE_UNIT = 1024.0
 """Tensor cores sum the gates as f16, in bits times this, so that the slowest decays keep their precision."""
@@ -124,7 +123,6 @@ class ChannelRule:
 
     inputs: ring.Inputs
     activations: Activations
-    activators: int
     width: int
     rolled: bool | None
     chunks: Chunk
@@ -158,9 +156,7 @@ class ChannelRule:
         remainders = cake.shared(bf16, (CHUNK, keys), stages=preparers, swizzle=128)
         biases = cake.shared(f32, keys, stages=activators or preparers)
         shrinkage = None if is_bounded(activations) else cake.shared(f32, keys, stages=preparers)
-        return ChannelRule(
-            inputs, activations, activators, width, rolled, chunks, systems, remainders, biases, shrinkage
-        )
+        return ChannelRule(inputs, activations, width, rolled, chunks, systems, remainders, biases, shrinkage)
 
     def fetch(self, batch: Index, token: Index, head: Index) -> Scalar:
         return self.inputs.beta[batch, token + cake.lane() % CHUNK, head]
@@ -186,7 +182,7 @@ class ChannelRule:
         return activate
 
     def preparer(self, me: Index, head: Index, scale: Callable[[], float | Scalar]) -> Preparer:
-        gates = None if self.activators else self._gates(me, head)
+        gates = self._gates(me, head) if self.chunks.falls is None else None
         rolled = not is_bounded(self.activations) if self.rolled is None else self.rolled
         memory = self.systems[me], self.remainders[me], None if self.shrinkage is None else self.shrinkage[me]
         return Preparer(self.activations, gates, scale(), *memory, self.width, rolled)
@@ -244,6 +240,23 @@ def clear_tail(chunk: Chunk, valid: Index) -> None:
     cake.sync_warp()
 
 
+class Squares:
+    """Rows' squared norms. Tensor cores need fewer instructions, but a `frugal` sum leaves a loop more registers."""
+
+    def __init__(self, frugal: bool) -> None:
+        self._frugal, self._sums = frugal, cake.zeros(f32, square(8 if frugal else CHUNK))
+
+    def add(self, rows: Tile) -> None:
+        if not self._frugal:
+            return cake.mma(self._sums, rows, rows.T)
+        for first in range(0, rows.shape[1], 8):
+            part = rows[:, first : first + 8].to(f32)
+            self._sums.set(cake.fma(part, part, self._sums))
+
+    def total(self) -> Tile:
+        return self._sums.sum(axis=1) if self._frugal else diagonal(self._sums)
+
+
 @dataclass(frozen=True)
 class Preparer:
     activations: Activations
@@ -286,26 +299,18 @@ class Preparer:
         self._fold_into_keys(chunk, inverse * (strength * lift))
 
     def _decay_and_pair(self, chunk: Chunk, valid: Index) -> tuple[list[Tile], list[Tile]]:
-        """Decay the keys and any queries in place. Give L and A before masking, and the Gram matrices of K and Q."""
+        """Decay the keys and any queries in place. Give L and A before masking, and the squared norms of K and Q."""
         (row, col), width, bounded = coordinates(), self.width, is_bounded(self.activations)
         up_to = cake.where((col <= row) & (col < valid), -1 / GATE_UNIT, 0.0).to(f16)
         strips = range(0, chunk.probes.shape[0], CHUNK)
-        pairs, squares = ([cake.zeros(f32, square()) for _ in strips] for _ in range(2))
-        if FMA_SQUARES:
-            squares = [cake.zeros(f32, square().per_row) for _ in strips]
+        pairs, squares = [cake.zeros(f32, square()) for _ in strips], [Squares(self.rolled) for _ in strips]
         for first in (cake.range if self.rolled else range)(0, chunk.keys.shape[1], width):
             fall = self._falls(chunk, first)
             probes = [chunk.given.rows(at, CHUNK).cols(first, width).ldmatrix(square(width)) for at in strips]
             cake.sync_warp()
             if self.activations.normalize:
-                for total, each in zip(squares, probes, strict=True):
-                    if FMA_SQUARES:
-                        wide, sums = each.to(f32), list(total.regs)
-                        for slot, value in enumerate(wide.regs):
-                            sums[slot // 2 % 2] = cake.fma(value, value, sums[slot // 2 % 2])
-                        total.set(cake.from_regs(f32, total.layout, sums))
-                    else:
-                        cake.mma(total, each, each.T)
+                for sums, each in zip(squares, probes, strict=True):
+                    sums.add(each)
             probes, log_decay = [each.to(f32) for each in probes], product(up_to, fall)
             keys, log_decay = probes[0], log_decay + CENTRE if bounded else log_decay
             decay = cake.exp2(log_decay)
@@ -324,11 +329,7 @@ class Preparer:
             self.remainders.cols(first, width).stmatrix(remainder)
             for total, each in zip(pairs, decayed, strict=True):
                 cake.mma(total, each, grown_keys.T)
-        if FMA_SQUARES:
-            for mask in (1, 2):
-                squares = [each + cake.shuffle(each, xor=mask) for each in squares]
-            return pairs, squares
-        return pairs, [diagonal(each) for each in squares]
+        return pairs, [each.total() for each in squares]
 
     def _fold_into_keys(self, chunk: Chunk, inverse: Tile) -> None:
         """Multiply the keys by `inverse`, both to 16 bits. Rows are channels here: shared memory transposes them."""

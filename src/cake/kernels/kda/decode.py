@@ -34,7 +34,6 @@ from cake.kernels.kda.common import (
 
 Output = cake.OneOf(bf16, f16, f32)
 KeyGate, ValueGate = cake.OneOf(f32, bf16, f16), cake.OneOf(f32, bf16, f16)
-RUN, PAD = 8, 4
 EXAMPLE = {
     "B": 32,
     "T": 1,
@@ -116,7 +115,7 @@ def recur_by_token(
     states.require_shape(keys, values)
     keys, final, pages, page = common.padded_keys(keys), states.final, states.pages, states.page
     team = cake.role("team", warps=warps)
-    staging = None if states.v_first else cake.shared(f32, (keys, held * warps), pad=PAD)
+    staging = None if states.v_first else cake.shared(f32, (keys, held * warps), pad=8)
     sequences, parts = common.Sequences(offsets, batches, tokens), cake.cdiv(values, held * warps)
     block = cake.grid(sequences.count * value_heads * parts)
     common.assume_separate(out, offsets, states.slots, final, pages)
@@ -128,7 +127,7 @@ def recur_by_token(
         if staging is None:
             layout, part = cake.blocked(held, keys, run=4, warps=1), StatePart(head, first_value, True)
         else:
-            layout = cake.blocked(keys, held, run=min(RUN, held), warps=1).T
+            layout = cake.blocked(keys, held, run=4, warps=1).T
             part = StagedPart(StatePart(head, block % parts * warps * held, False), team, staging)
         share = Share(layout, first_value)
         slot = states.slot(sequence * (slots_each or 1))

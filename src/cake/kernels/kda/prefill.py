@@ -36,7 +36,7 @@ from cake.kernels.kda.common import (
     T,
     V,
 )
-from cake.kernels.kda.ring import TOKENS_BY_CHANNELS, Cursor, Helpers, Inputs, Piece, Ring, Rule, Stage
+from cake.kernels.kda.ring import TOKENS_BY_CHANNELS, Activators, Cursor, Helpers, Inputs, Piece, Ring, Stage
 from cake.kernels.kda.scalar_chunks import ScalarRule
 
 Half = cake.OneOf(bf16, f16)
@@ -58,18 +58,15 @@ class Tuning:
         cake.require(inputs.v.shape[2] % inputs.k.shape[2] == 0, "HV must be a multiple of H")
         keys = common.padded_keys(inputs.k.shape[3])
         preparers = min(self.preparers, 4 if keys > 128 else helpers.most_preparers)
-        rule: Rule
         if inputs.has_scalar_gate:
             stages = min(self.stages, 4 if keys > 128 else 7 if inputs.q else 10)
-            rule = ScalarRule(inputs, activations, keys, held, stages, preparers)
-        else:
-            wide = inputs.g.dtype is f32
-            stages = min(self.stages, (4 if wide else 6) if keys > 128 else 8 if wide and keys == 128 else 12)
-            activators = 0 if wide or activations.gate == "given" else helpers.spare
-            rule = ChannelRule.declare(
-                inputs, activations, keys, held, stages, preparers, activators, self.width, self.rolled
-            )
-        return Ring(rule, inputs, stages, preparers, releases)
+            scalar_rule = ScalarRule(inputs, activations, keys, held, stages, preparers)
+            return Ring(scalar_rule, inputs, stages, preparers, releases)
+        wide = inputs.g.dtype is f32
+        stages = min(self.stages, (4 if wide else 6) if keys > 128 else 8 if wide and keys == 128 else 12)
+        spare = 0 if wide or activations.gate == "given" else helpers.spare
+        rule = ChannelRule.declare(inputs, activations, keys, held, stages, preparers, spare, self.width, self.rolled)
+        return Ring(rule, inputs, stages, preparers, releases, Activators(spare, rule.activator) if spare else None)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The ring that chunks of tokens go round on Hopper: a loader fetches them, and warps take turns to prepare them.
+"""The ring that chunks of tokens go round on Hopper: a mover fetches them, and warps take turns to prepare them.
 
 What a chunk holds, and how it is prepared and applied, is a `Rule`: `chunks.py` for KDA, `scalar_chunks.py` for Gated
 DeltaNet.
@@ -146,16 +146,19 @@ class Rule(Protocol):
     def chunks(self) -> Stage:
         """With one stage for each place in the ring."""
 
-    @property
-    def activators(self) -> int:
-        """How many spare warps take turns to apply the gate's activation, ahead of the preparers."""
-
-    def activator(self, me: Index, head: Index) -> Callable[[Any], None]: ...
-
     def fetch(self, batch: Index, token: Index, head: Index) -> Any:
         """Start loading what is too narrow for TMA."""
 
     def preparer(self, me: Index, head: Index, scale: Callable[[], float | Scalar]) -> Preparer: ...
+
+
+@dataclass(frozen=True)
+class Activators:
+    """Spare warps that take turns to apply the gate's activation, ahead of the preparers."""
+
+    count: int
+    start: Callable[[Index, Index], Callable[[Any], None]]
+    """For a warp and a head, gives what to do to each chunk."""
 
 
 def declare_tokens(inputs: Inputs, tokens: int, channels: int, rows: int, stages: int) -> tuple[View, View]:
@@ -233,9 +236,7 @@ class Helpers:
                     with cake.when(me < ring.preparers):
                         ring.prepare(me, piece, scale)
                 if role is self.roles[-1]:
-                    if ring.rule.activators:
-                        with cake.when(me < ring.rule.activators):
-                            ring.activate(me, piece)
+                    ring.activate(me, piece)
                     with cake.when(me == role.copies - 1):
                         move()
 
@@ -246,15 +247,23 @@ class Ring:
     Chunks without queries come last to first, and must be whole.
     """
 
-    def __init__(self, rule: Rule, inputs: Inputs, stages: int, preparers: int, releases: int) -> None:
+    def __init__(
+        self,
+        rule: Rule,
+        inputs: Inputs,
+        stages: int,
+        preparers: int,
+        releases: int,
+        activators: Activators | None = None,
+    ) -> None:
         cake.require(0 < preparers <= stages, "there are at least as many stages as preparers")
         self.rule, self.inputs, self.stages, self.preparers = rule, inputs, stages, preparers
-        self.tokens = rule.chunks[0].tokens
+        self.tokens, self._activators = rule.chunks[0].tokens, activators
         # A barrier on the way to a preparer always has the same waiter, which so sees each of its phases.
-        turns = math.lcm(preparers, rule.activators or 1)
+        turns = math.lcm(preparers, activators.count if activators else 1)
         self._arrivals = cake.cdiv(stages, turns) * turns
         self._loaded = cake.barrier("loaded", stages=self._arrivals)
-        self._ready = cake.barrier("activated", 32, stages=self._arrivals) if rule.activators else self._loaded
+        self._ready = cake.barrier("activated", 32, stages=self._arrivals) if activators else self._loaded
         self.prepared = cake.barrier("prepared", 32, stages=stages)
         self.advanced = cake.barrier("advanced", releases, stages=stages)
 
@@ -280,12 +289,15 @@ class Ring:
                     views[name].tma_load(getattr(self.inputs, name), at, axes=TOKENS_BY_CHANNELS, done=done)
 
     def activate(self, me: Index, piece: Piece) -> None:
-        own, step = self.rule.activator(me, piece.head), self.rule.activators
-        cursor, arrival = Cursor(self.stages, me), Cursor(self._arrivals, me)
-        for _ in cake.range(me * self.tokens, piece.length, step * self.tokens):
-            turn = arrival.wait(self._loaded, step)
-            own(self.rule.chunks[cursor.move(step)])
-            self._ready[turn].arrive()
+        if self._activators is None:
+            return
+        with cake.when(me < (step := self._activators.count)):
+            own = self._activators.start(me, piece.head)
+            cursor, arrival = Cursor(self.stages, me), Cursor(self._arrivals, me)
+            for _ in cake.range(me * self.tokens, piece.length, step * self.tokens):
+                turn = arrival.wait(self._loaded, step)
+                own(self.rule.chunks[cursor.move(step)])
+                self._ready[turn].arrive()
 
     def prepare(self, me: Index, piece: Piece, scale: Callable[[], float | Scalar]) -> None:
         own, chunks = self.rule.preparer(me, piece.head, scale), self.rule.chunks

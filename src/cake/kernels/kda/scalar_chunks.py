@@ -109,8 +109,6 @@ class ScalarChunk(ring.Stage):
 
 
 class ScalarRule:
-    activators = 0
-
     def __init__(
         self, inputs: ring.Inputs, activations: Activations, keys: int, values: int, stages: int, preparers: int
     ) -> None:

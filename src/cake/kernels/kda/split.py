@@ -16,7 +16,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import cake
-from cake import Index, Layout, Out, Scalar, Strided, Tensor, Tile, bf16, f32, i32
+from cake import Index, Layout, Out, Scalar, Strided, Tensor, Tile, bf16, e4m3, f32, i32
 from cake.kernels.kda import common
 from cake.kernels.kda.common import (
     COLS,
@@ -123,7 +123,10 @@ def map_segments(
     beta_ceiling: float | None = 1.0,
     normalize: bool = True,
 ) -> None:
-    """A transition is stored as a high half above a low one. Warpgroups hold 64 rows of both matrices."""
+    """A transition is stored as a high half above a low one. Warpgroups hold 64 rows of both matrices.
+
+    That leaves preparers too few registers to unroll their loop.
+    """
     (batches, cuts, heads, keys, values), inputs = written.shape, Inputs(None, k, v, g, beta, a_log, dt_bias)
     cake.require(keys == common.padded_keys(k.shape[3]) <= MOST_KEYS, "the maps have 64 or 128 keys, padding included")
     teams, held = keys // 64, 64 if values <= 64 else 128
@@ -131,7 +134,7 @@ def map_segments(
     recurrence = cake.role("recurrence", warps=4, copies=teams, registers=registers[0])
     helpers = Helpers(*registers[1:])
     activations = Activations(gate, lower_bound, beta_ceiling, normalize)
-    ring = Tuning(stages=12).ring(inputs, activations, helpers, held, releases=128 * teams)
+    ring = Tuning(stages=12, rolled=True).ring(inputs, activations, helpers, held, releases=128 * teams)
     parts = cake.cdiv(values, held)
     block = cake.grid(cuts * batches * heads * parts)
     for maps in (transitions, written):
@@ -158,6 +161,15 @@ def map_segments(
                 for number, half in enumerate(split(transition)):
                     transitions.store(half, at=(batch, cut, head, keys * number + 64 * me, 0))
     helpers.run(ring, piece, lambda: 1.0, lambda: ring.move(piece))
+
+
+def swap_columns(tile: Tile, layout: Layout) -> Tile:
+    """Between fragments whose threads hold runs of 2 and of 4 of their 16 columns. Every element keeps its row.
+
+    The scan treats all columns alike, and its time goes with its requests to L2, which runs of 4 halve.
+    """
+    slots = [first + slot for first in range(0, layout.slots, 8) for slot in (0, 1, 4, 5, 2, 3, 6, 7)]
+    return cake.from_regs(tile.dtype, layout, [tile.regs[slot] for slot in slots])
 
 
 @cake.schedule(target="sm_90a", name="delta-scan-segments", static=[V, ROWS, COLS, WIDE], signature=prefill)
@@ -192,28 +204,26 @@ def scan_segments(
             ring.send(matrices, transitions, (batch, cut, head, 0, 0))
 
     with team:
-        layout, first = cake.fragment(keys, SCANNED), SCANNED * part
+        layout, first = cake.fragment(keys, SCANNED, e4m3), SCANNED * part
         state, opens = cake.zeros(f32, layout), cake.var(True)
         for cut in cuts:
             with cake.when(opens, rare=True):
                 slot = common.state_slot(slots, initial, batch + plan[cut, SEQUENCE])
                 state.set(StatePart(head, first, v_first).load(initial, layout.T, slot).T)
-            for number, half in enumerate(split(state)):
+            for number, half in enumerate(split(swap_columns(state, cake.fragment(keys, SCANNED)))):
                 halves.rows(SCANNED * number, SCANNED).T.stmatrix(half)
             cake.fence()
             team.sync()
-            # These overlap the products, and the next fence finds the stores done.
-            gained = written.load(layout, at=(batch, cut, head, 0, first))
-            next_skipped = cake.var(plan[cut + 1, SKIPPED])
-            carried.store(state, at=(batch, 2 * cut, head, 0, first))
             full, sums = ring.wait(), cake.empty(f32, (keys, 2 * SCANNED))
             cake.wgmma(sums, matrices[full].rows(keys, keys), halves.T, accumulate=False, commit=False)
             cake.wgmma(sums, matrices[full].rows(0, keys), halves.T)
+            gained = written.load(layout, at=(batch, cut, head, 0, first))
+            opens.set((plan[cut + 1, SKIPPED] == 0) | (cut + 1 == leading))
+            carried.store(state, at=(batch, 2 * cut, head, 0, first))
             cake.wgmma_wait(0)
             ring.release(full)
             team.sync()
-            state.set(sums[:, :SCANNED] + sums[:, SCANNED:] + gained)
-            opens.set((next_skipped == 0) | (cut + 1 == leading))
+            state.set(swap_columns(sums[:, :SCANNED] + sums[:, SCANNED:], layout) + gained)
             with cake.when(opens, rare=True):
                 carried.store(state, at=(batch, 2 * cut + 1, head, 0, first))
 
