@@ -151,6 +151,15 @@ def partial_rotary(x, positions, table):
     return torch.cat([turned, x[..., 32:]], -1)
 
 
+@on(values((16384, 9), (32, 3), 128), labels((16384, 9), below=(4096, 20)), uniform(64))
+def computed_rotary(x, positions, frequencies):
+    angles = (positions[:, None] * frequencies)[:, None]
+    low, high = x.float().chunk(2, -1)
+    return torch.cat([low * angles.cos() - high * angles.sin(), high * angles.cos() + low * angles.sin()], -1).type_as(
+        x
+    )
+
+
 @on(values(TOKENS, (6144, 768)), values(128), values(128))
 def split_qkv_norm(qkv, q_gain, k_gain):
     sixth = qkv.shape[-1] // 6

@@ -13,7 +13,8 @@ import multiprocessing
 import sys
 import tempfile
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor
-from functools import partial
+from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 from queue import Queue
 from statistics import geometric_mean
@@ -22,6 +23,7 @@ import torch
 from functions import arguments_of, as_declared
 from operators import FUNCTIONS, OTHERS, case
 
+from cake import ScheduleError
 from cake.cost import measurements
 from cake.dispatch import loading
 from cake.evolve.contracts import find_contract
@@ -47,12 +49,15 @@ def settings_of(schedule):
     return sorted(every, key=lambda setting: sum(setting[name] != defaults[name] for name in defaults))
 
 
-def candidates(folder, most):
-    """Each schedule with its defaults; then their other settings, in turn."""
-    seeds = {path.stem: loading.load(str(path)) for path in sorted(folder.glob("seeds/*.py"))[:most]}
+def candidates(folder):
+    """Each schedule with its defaults; then their other settings, in turn. Only those that a search would time."""
+    seeds = {path.stem: loading.load(str(path)) for path in sorted(folder.glob("seeds/*.py"))}
     rounds = itertools.zip_longest(*([(stem, each) for each in settings_of(seed)] for stem, seed in seeds.items()))
-    for stem, setting in itertools.islice(filter(None, itertools.chain.from_iterable(rounds)), most):
-        yield f"{stem} {setting}", partial(seeds[stem].trace, target=TARGET, parameters=setting), None
+    for stem, setting in filter(None, itertools.chain.from_iterable(rounds)):
+        trace = cache(partial(seeds[stem].trace, target=TARGET, parameters=setting))
+        with suppress(ScheduleError):
+            if is_admitted(trace()):
+                yield f"{stem} {setting}", trace, None
 
 
 @torch.no_grad()
@@ -60,8 +65,7 @@ def record(name, folder, most):
     """Prints the fastest schedule's time, and gives its ratio to torch.compile if all schedules are right."""
     with tempfile.TemporaryDirectory() as temporary:
         workload = find_contract(str(Derivation(*case(name, "meta")).write(Path(temporary)))).workload
-        planned = freeze(name, candidates(Path(temporary), most), folder)
-        planned = [each for each in planned if is_admitted(each.program)]
+        planned = freeze(name, itertools.islice(candidates(Path(temporary)), most), folder)
         function, inputs = case(name, "cuda")
         named = as_declared(workload, workload.reference.read, arguments_of(workload.reference, function, inputs))
         named = {key: x.clone(memory_format=torch.contiguous_format) for key, x in named.items()}

@@ -2,7 +2,7 @@ import json
 import re
 from dataclasses import replace
 from functools import cache
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 from statistics import median
 
@@ -171,6 +171,6 @@ def test_a_generated_operators_predictions_freeze_without_a_gpu(study, tmp_path,
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
     script = study("../schedules.py")
     script["Derivation"](*script["case"]("swiglu_to_fp8", "meta")).write(tmp_path)
-    script["freeze"]("swiglu_to_fp8", script["candidates"](tmp_path, 5), tmp_path)
+    script["freeze"]("swiglu_to_fp8", islice(script["candidates"](tmp_path), 5), tmp_path)
     frozen = json.loads((tmp_path / "swiglu_to_fp8.predicted.json").read_text())["predicted_us"]["swiglu_to_fp8"]
     assert len(frozen) == 5 and min(each["model"] for each in frozen.values()) == pytest.approx(103.8, rel=0.1)

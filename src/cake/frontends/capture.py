@@ -231,8 +231,11 @@ class _Importer:
             yield from names_of(numel(shape[start:]))
         for node in graph.nodes:
             if node.op == "reduce":
-                reduced = names_of(numel(node.inputs[0].shape[axis] for axis in node.detail[1]))
-                yield from () if first.intersection(reduced) else reduced
+                shape, axes = node.inputs[0].shape, node.detail[1]
+                reduced = names_of(numel(shape[axis] for axis in axes))
+                kept = min((axis for axis, size in enumerate(node.shape) if size != 1), default=len(shape))
+                inner = set(names_of(numel(shape[axis] for axis in axes if axis > kept))) - first
+                yield from inner if first.intersection(reduced) else reduced
             elif node.op == "scan":
                 yield from names_of(node.shape[node.detail[1]])
             elif node.op == "product":

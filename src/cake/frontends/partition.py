@@ -95,7 +95,8 @@ def launch_order(launches: Sequence[Group | Kernel]) -> list[int]:
 class Partition:
     """Finds the groups that fill `wanted`, around `kernels` that are already written.
 
-    Without `fuse`, reductions are kept apart from the elementwise work that follows them, and spread over more blocks.
+    Without `fuse`, reductions are kept apart from the elementwise work that follows them, and spread over more blocks;
+    and costly work on a small tensor is stored, rather than done again wherever that is broadcast.
     """
 
     def __init__(self, graph: Graph, target: Target, kernels: Sequence[Kernel], fuse: bool) -> None:
@@ -118,7 +119,11 @@ class Partition:
         return best
 
     def _bytes(self, groups: Iterable[Group]) -> int:
-        moved = (node for group in groups for node in (*group.reads, *group.writes))
+        def reads(group: Group) -> list[Node]:
+            """Strips of columns are not held between a reduction and the work that follows it."""
+            return group.reads * (1 + (group.transposed and any(store.along for store in group.stores)))
+
+        moved = (node for group in groups for node in (*reads(group), *group.writes))
         return sum(self.graph.size(node.shape) * node.dtype.size for node in moved)
 
     def _groups(self, wanted: Iterable[Node]) -> list[Group]:

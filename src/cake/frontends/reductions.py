@@ -27,6 +27,9 @@ BYTES_IN_FLIGHT = 4 << 20
 SCAN_STEP = 2048
 """The most columns that a warp scans in one trip."""
 ELEMENTWISE_OF = {"sum": "add", "prod": "mul"}
+COSTLY = frozenset({"sqrt", "pow", "log", "log1p", "expm1", "erf", "sin", "cos", "tan", "atan2", "sinh", "cosh"})
+"""Each takes ten instructions or more."""
+SMALLEST_WITH_TABLES = 1 << 20
 ELEMENTS_PER_SM = 8192
 """What the registers of the blocks on one multiprocessor hold of each matrix, beside their column sums."""
 
@@ -112,7 +115,22 @@ class Reductions:
             self._equal[node] = self._split(node)
         elif node.op == "scan" and node not in self._equal and len(node.inputs) == 1:
             self._equal[node] = self._in_stretches(node)
+        elif node.op == "broadcast" and node not in self._equal and not self.fuse:
+            self._equal[node] = self._from_a_table(node)
         return self._equal.get(node, node)
+
+    def _from_a_table(self, node: Node) -> Node:
+        """For a broadcast of what is costly and differs from column to column, as the sines of a rotary embedding."""
+        (source,), size = node.inputs, self.graph.size(node.shape)
+        if size < max(SMALLEST_WITH_TABLES, 4 * self.graph.size(source.shape)) or source.shape[-1] == 1:
+            return node
+        at_hand = g.Matching(lambda each: each in self.stored or each.op in ("reduce", "scan", "product", "broadcast"))
+        if not any(each.op in COSTLY and each not in at_hand for each in g.ordered([source], at_hand)):
+            return node
+        table = next((scratch for scratch, held in self.kept.items() if held is source), None)
+        table = table or g.buffer("table", source.shape, computed_as(source.dtype))
+        self.kept[table] = source
+        return g.broadcast(g.cast(table, node.dtype), node.shape)
 
     def is_transposed(self, node: Node) -> bool:
         """Whether most of what it reads is contiguous along its results, rather than along the reduced axes."""

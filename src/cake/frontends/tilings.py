@@ -98,7 +98,10 @@ def _elementwise(graph: Graph, group: Group) -> Tiling:
     count = graph.size(along.extent) // run
     if count > 256 * runs[0] or names_of(along.extent):
         return Tiling("elementwise", {"lanes": [256, 128], "runs": runs})
-    return Tiling("elementwise", {"lanes": _lanes(count, runs, _fewest_lanes(graph, group, along))})
+    lanes = _lanes(count, runs, _fewest_lanes(graph, group, along))
+    if run == 1 and count > 16 and lanes[0] < 32:  # A warp that gathers from one row touches the fewest cache lines.
+        lanes = [32, *lanes[:2]]
+    return Tiling("elementwise", {"lanes": list(dict.fromkeys(lanes))})
 
 
 class _AlongRows:
@@ -217,6 +220,10 @@ def _down_columns(graph: Graph, group: Group, target: Target) -> Iterator[Tiling
         else (2, 8)
     )
     for across in dict.fromkeys(min(each, _power_of_two(lanes)) for each in widths):
-        downs = [max(32 // across, min(threads // across, _power_of_two(depth // 4))) for threads in (256, 512, 128)]
-        tunables = {"across": [across], "down": list(dict.fromkeys(downs)), "runs": [runs]}
+        most = _power_of_two(depth // 4)
+        downs = [max(32 // across, min(threads // across, most)) for threads in (256, 512, 128, 64)]
+        # Merging the lines costs each thread as much as many rows do, so fewer come first if they fill the GPU.
+        few = [down for down in downs if depth >= 24 * down and threads_per_sm * down >= 512]
+        downs = list(dict.fromkeys([*few[:1], *downs[:3]] if depth >= 24 * downs[0] else [*few, *downs]))[:3]
+        tunables = {"across": [across], "down": downs, "runs": [runs]}
         yield Tiling(f"strips of {across * runs * run} columns", tunables, False, True)

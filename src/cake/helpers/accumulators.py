@@ -207,12 +207,18 @@ class Moments(Accumulator):
         super().__init__(layout, (f32, 0), (f32, 0), (f32, 0))
         self.count, self.mean, self.value = self.fields
 
+    def add_each(self, values: Traced, position: Traced) -> None:
+        count, gap = _shared_count(self.count) + 1, values - self.mean
+        mean = self.mean + gap * rcp(count)
+        self.set((count, mean, self.value + gap * (values - mean)))
+
     def merge_lanes(self, first: int, stop: int) -> None:
         if first < stop:
-            count = _across("add", self.count, first, stop)
-            mean = _across("add", self.count * self.mean, first, stop) * rcp(maximum(count, 1))
+            own = _shared_count(self.count)
+            count = _across("add", own, first, stop)
+            mean = _across("add", own * self.mean, first, stop) * rcp(maximum(count, 1))
             gap = self.mean - mean
-            self.set((count, mean, _across("add", self.value + self.count * gap * gap, first, stop)))
+            self.set((count, mean, _across("add", self.value + own * gap * gap, first, stop)))
 
     def _folded(self, values: Tile, span: Span) -> Fields:
         count = _fold("add", span.masked(full(f32, span.layout, 1), 0))
@@ -220,10 +226,13 @@ class Moments(Accumulator):
         centred = span.masked(values - mean, 0)
         return count, mean, _fold("add", centred * centred)
 
-    def _single(self, values: Traced, position: Traced) -> Fields:
-        return 1.0, values, 0.0
-
     def _merged(self, ours: Fields, theirs: Fields) -> Fields:
-        count, gap = ours[0] + theirs[0], theirs[1] - ours[1]
-        step = gap * (theirs[0] * rcp(maximum(count, 1)))
-        return count, ours[1] + step, ours[2] + theirs[2] + ours[0] * step * gap
+        own, other = _shared_count(ours[0]), _shared_count(theirs[0])
+        count, gap = own + other, theirs[1] - ours[1]
+        step = gap * (other * rcp(maximum(count, 1)))
+        return count, ours[1] + step, ours[2] + theirs[2] + own * step * gap
+
+
+def _shared_count(count: Any) -> Any:
+    """All the results that a thread holds have taken in equally many values."""
+    return count.regs[0] if isinstance(count, Tile) else count
