@@ -8,6 +8,7 @@ import cake
 from cake import Out, Tensor, bf16, f32, i32
 from cake.cost import calibration, calibration_for, estimate
 from cake.cost.model import launches, symbols_for
+from cake.helpers.rows import Rows
 from cake.kernels.gemm.hopper import matmul_nt
 from cake.kernels.kda.decode import decode
 from cake.measure.microbenchmarks import arithmetic, chase, shared_reads, stream
@@ -127,6 +128,23 @@ def test_the_guess_of_registers_gives_the_occupancy_that_ptxas_does(held):
     (used,) = read_usage(compile_program(program).log).values()
     (launch,) = launches(program, symbols_for(program, None, 132))
     assert launch.occupancy == 65536 // (256 * used.registers)
+
+
+def test_elementwise_temporaries_take_no_seats_and_a_second_load_comes_from_l1():
+    @cake.schedule(target="sm_90a", example={"N": 4096})
+    def differences(x: Tensor[bf16, "N", 2048], out: Out[bf16, "N", 2048]):
+        rows = Rows(x.shape[0], lanes=64)
+        with rows as row:
+            cols = rows.span(2048, run=8)
+            here = cols.load(x, row).to(f32)
+            after = cols.load(x, at=lambda col: (row, col ^ 8)).to(f32)
+            cols.store(out, ((here - after) * (here + after) * here).to(bf16), row)
+
+    program = differences.trace()
+    (used,) = read_usage(compile_program(program).log).values()
+    (launch,) = launches(program, symbols_for(program, None, 132))
+    assert launch.occupancy == pytest.approx(65536 // (64 * used.registers), rel=0.3)
+    assert sum(size * each.in_l1 for each, size in launch.traffic.items()) == pytest.approx(2 * 4096 * 2048, rel=0.02)
 
 
 def test_an_empty_grid_takes_no_time():

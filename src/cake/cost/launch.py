@@ -14,19 +14,19 @@ from functools import partial
 
 from cake.cost.calibration import Rates
 from cake.cost.engine import Agent, Engine, WhatIf, transfer_cycles
+from cake.cost.occupancy import occupancy, usable_sms
 from cake.cost.prices import DRAM, PORT, RESOURCES, SCHEDULERS, SHARED, TENSOR, instruction_count, product_cycles
 from cake.cost.steps import Outline, Product, Step, Transfer
 from cake.cost.survey import Survey
 from cake.cost.walk import Team, teams_of
-from cake.ir.expr import Value
 from cake.ir.launch import shape_of
-from cake.ir.program import For, Kernel, While, instructions
+from cake.ir.program import For, While
 from cake.ir.resources import Tensor
 from cake.targets import Target
 
 EVENTS, PASSES = 3000, 8
 """The events that are timed: this many, or enough to pass this often through all the code."""
-MAX_BLOCKS_PER_SM, BASE_REGISTERS, SAMPLED_BLOCKS = 32, 32, 12
+SAMPLED_BLOCKS = 12
 LEAST_L1 = 28 << 10
 """What is left of the cache when shared memory takes all that it can."""
 STARVED, MULTICAST_PORT = 0.125, 1.35
@@ -35,34 +35,6 @@ DRAM_BOUND, DRAM_HEADROOM, RAMP_CYCLES = 0.75, 0.07, 1500
 """The busy share from which DRAM's queues can fill; what full ones save against its fitted rate; less this."""
 OVERHANG = 1.25
 """Up to this many times a tensor's bytes, the excess is taken to lie past its edges, and not to be read again."""
-
-
-def _peak_registers(kernel: Kernel) -> int:
-    """Tiles that are alive at once, in source order."""
-    spans: dict[Value, list[int]] = {}
-    for position, instruction in enumerate(instructions(kernel.body)):
-        for value in (*instruction.reads, instruction.defines, instruction.updates):
-            if value and value.layout:
-                spans.setdefault(value, [position, position])[1] = position
-    changes = sorted(
-        (at, sign * value.slots * value.dtype.bits / 32)
-        for value, span in spans.items()
-        for at, sign in zip(span, (1, -1), strict=True)
-    )
-    alive = peak = 0.0
-    for _, change in changes:
-        alive += change
-        peak = max(peak, alive)
-    return min(255, BASE_REGISTERS + math.ceil(peak / 8) * 8)
-
-
-def occupancy(kernel: Kernel, target: Target) -> int:
-    """The blocks that one multiprocessor holds."""
-    if any(role.registers for role in kernel.roles):
-        return kernel.blocks_per_sm
-    by_registers = max(kernel.blocks_per_sm, target.registers_per_sm // (kernel.threads * _peak_registers(kernel)))
-    by_memory = (target.shared_bytes + 1024) // (kernel.shared_bytes + 1024)
-    return max(1, min(MAX_BLOCKS_PER_SM, target.threads_per_sm // kernel.threads, by_registers, by_memory))
 
 
 def _trips(team: Team, loop: For | While | None) -> float:
@@ -101,7 +73,7 @@ class Launch:
             self._sample_balance(outlines, odds)
         x, y, z = self.block
         self.teams = [team for rank in range(kernel.cluster) for team in teams_of(outlines, (x + rank, y, z), odds)]
-        self.sms = min(survey.blocks, max(kernel.cluster, sm_count // kernel.cluster * kernel.cluster))
+        self.sms = min(survey.blocks, usable_sms(sm_count, kernel.cluster))
         self.occupancy = occupancy(kernel, target)
         self.waves = survey.blocks / (self.sms * self.occupancy)
         # Blocks of unequal length are handed out as seats come free, which evens them out.

@@ -29,7 +29,7 @@ _NO_PATH: Path = (0.0, ())
 _ROUGH = Rates()
 _LATENCIES = {"special": "special_latency", "shuffle": "shuffle_latency", "warp_product": "warp_product_latency"}
 TENSOR_CORES = "tensor cores"
-MMA_OPERATIONS, CREEP_TRIPS = 4096, 8
+MMA_OPERATIONS, CREEP_TRIPS, MOST_IN_L1 = 4096, 8, 0.99
 
 
 def blocks_on(effect: effects.Effect) -> str | None:
@@ -316,6 +316,8 @@ class Outline:
                     transfer.earlier, fresh = earlier, fresh - theirs
             transfer.again = 1 - len(fresh) / len(sectors)
             self._sectors.append((transfer, sectors))
+            if transfer.earlier and [*map(id, transfer.earlier.loops)] == [*map(id, transfer.loops)]:
+                transfer.in_l1 = max(transfer.in_l1, min(transfer.again, MOST_IN_L1))
 
     def _repeating(self, access: effects.GlobalAccess) -> For | None:
         if self.survey.varies(access.window.start):
