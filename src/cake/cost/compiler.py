@@ -112,6 +112,11 @@ def loads_first(body: Body) -> Iterator[Statement]:
         yield from (run[at] for at in sorted(range(len(run)), key=depths.__getitem__)) if movable else run
 
 
+def trips_at_once(loop: For | None) -> int:
+    """In an unrolled loop with no store or barrier, ptxas starts the loads of several trips together."""
+    return loop.unroll if loop and loop.unroll > 1 and all(map(_may_move, loop.body)) else 1
+
+
 def _may_move(statement: Statement) -> bool:
     def only_reads(effect: effects.Effect) -> bool:
         if isinstance(effect, GlobalAccess | effects.SharedAccess):

@@ -298,14 +298,15 @@ class Engine:
     def _transfer(self, agent: Agent, transfer: Transfer, detail: Any, now: float) -> float:
         rates, free, access = self.rates, agent.free, transfer.access
         fetched = 1 - transfer.in_l1
-        if transfer.into and transfer.in_l1:
+        waited_for = fetched / transfer.together
+        if transfer.into and waited_for < 1:
             # Hits and misses take turns, since a mean latency would hide behind work that a miss does not.
             owed = agent.misses_owed.get(transfer, 0.0)
-            agent.misses_owed[transfer] = owed + (owed <= 0) - fetched
+            agent.misses_owed[transfer] = owed + (owed <= 0) - waited_for
             if owed > 0:
                 agent.loaded[transfer.into] = now + rates.shared_latency
                 return now
-        cycles = transfer_cycles(transfer, detail[0] * transfer.bytes / fetched, rates, self.sms, self.what_if)
+        cycles = transfer_cycles(transfer, detail[0] * transfer.bytes / waited_for, rates, self.sms, self.what_if)
         latency = rates.copy_latency if transfer.bulk else rates.l2_latency
         early = self.what_if.early_loads and access.mode == "read"
         asked = max(0.0, now - latency - rates.dram_latency - max(cycles)) if early else now

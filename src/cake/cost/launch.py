@@ -26,7 +26,7 @@ from cake.targets import Target
 
 EVENTS, PASSES = 3000, 8
 """The events that are timed: this many, or enough to pass this often through all the code."""
-SAMPLED_BLOCKS = 12
+NEARLY_WHOLE, SAMPLED_BLOCKS = 3, 12
 LEAST_L1 = 28 << 10
 """What is left of the cache when shared memory takes all that it can."""
 STARVED, MULTICAST_PORT = 0.125, 1.35
@@ -83,6 +83,9 @@ class Launch:
         self.used = min(1.0, survey.blocks * self.evenness / (self.per_sm * sm_count))
         """The mean multiprocessor's work, as a share of the busiest one's."""
         self.budget = max(EVENTS, PASSES * sum(len(team.outline.steps) for team in self.teams))
+        whole_run = self.per_sm * math.ceil(sum(sum(team.times.values()) for team in self.teams))
+        if seats > 1 and whole_run <= NEARLY_WHOLE * self.budget:  # The last round has fewer blocks, and is faster.
+            self.budget *= NEARLY_WHOLE
         self.traffic: dict[Transfer, float] = Counter()  # type: ignore[assignment]
         """Bytes that the whole grid asks of L2."""
         for team in self.teams:

@@ -14,7 +14,7 @@ import numpy as np
 
 from cake.cost.banks import LINE, SECTOR, addresses, bank_passes, copied_rows
 from cake.cost.calibration import Rates
-from cake.cost.compiler import Compiler, is_load, loads_first
+from cake.cost.compiler import Compiler, is_load, loads_first, trips_at_once
 from cake.cost.lanes import Lanes
 from cake.cost.survey import Guards, Survey, header, values_in
 from cake.ir import effects
@@ -96,6 +96,8 @@ class Transfer(effects.Effect):
     held: int = 0
     """The bytes of L1 that each warp needs for that."""
     prefetched: bool = False
+    together: int = 1
+    """The trips of an unrolled loop whose loads start at once."""
 
     @property
     def cacheable(self) -> bool:
@@ -296,6 +298,7 @@ class Outline:
             counts["passes"] += max(counts["memory"] * len(np.unique(address[:, 0] // LINE)), transfer.bytes / LINE)
             if transfer.cacheable:
                 self._find_reuse(transfer, address)
+                transfer.together = trips_at_once(transfer.loop)
         if into:
             self._loading[into] = {into}
             self._started.add(into)
