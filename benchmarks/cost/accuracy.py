@@ -3,10 +3,11 @@
 python benchmarks/cost/accuracy.py [--rows] [FAMILY ...]
 
 Each of the four families is predicted with rates that `refit.py` fitted without it. No fit sees `others` or `faults`,
-nor the single times of `serving` and `generated`.
+nor the single times of `serving` and `generated`, nor `functions`, which is only scored if it is named.
 """
 
 import sys
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from statistics import median
@@ -20,6 +21,7 @@ from cake.cost.model import counts_of, total_us
 KEPT, FOLDS = Path(__file__).with_name("measurements"), Path(__file__).with_name("folds")
 FAMILIES = ("assign", "gemm", "knn", "kda")
 SINGLE_TIMES = ("serving", "generated")
+H200_DRAM = 1.4
 PEAK_OPERATIONS, PEAK_BYTES = 790e6, 3.05e6
 """In a microsecond: cuBLAS's best product and a device copy on this card."""
 
@@ -34,11 +36,16 @@ def rates_without(family):
     return Calibration.load(FOLDS / f"without_{family}.json" if family in FAMILIES else SHIPPED / "sm_90a.json").rates
 
 
+def on_card(rates, card):
+    """An H200 has an H100's multiprocessors, and copies memory faster."""
+    return replace(rates, dram_gb_per_s=H200_DRAM * rates.dram_gb_per_s) if "H200" in card else rates
+
+
 def predictions(rows):
     """By each measurement's identity, the model's time and the roofline's."""
     found = {}
     for each in rows:
-        launches, rates = prepare(each), rates_without(each.family)
+        launches, rates = prepare(each), on_card(rates_without(each.family), each.card)
         time = total_us(launches, rates)
         counts = [counts_of(launch) for launch in launches]
         roofline = sum(

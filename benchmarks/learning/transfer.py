@@ -15,6 +15,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import geometric_mean
+from textwrap import shorten
 
 from cake.cli.output import table
 from cake.cost import calibration_for, estimate
@@ -220,7 +221,7 @@ def replay(recordings):
             )
             spaces = [each.space(chance) for each in recordings if each.family in tested]
             own = [(space.name, *search(space, Harness(), seed), *search(space, harness, seed)) for space in spaces]
-            rows.append([seed, ", ".join(tested), *summary(own)[0]])
+            rows.append([seed, shorten(", ".join(tested), 40), *summary(own)[0]])
             results += own
     cells, met = summary(results)
     header = ["seed", "tested", "searches", "measured: before", "after", "fewer", "faster", "worst"]
