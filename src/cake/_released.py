@@ -42,6 +42,11 @@ MODULES = {
 }
 NAMES = {
     "evolve.features:measure": "verify.features:quantities",
+    **{
+        f"kernels.clustering.doubts:{name}": f"kernels.kmeans.released:{name}"
+        for name in ("Contest", "joined", "settle")
+    },
+    **{f"kernels.kda.chunks:{name}": f"kernels.kda.released:{name}" for name in ("Gates", "Preparer")},
     "kernels.neighbors.rerank:rerank": "kernels.knn.released:rerank",
     "kernels.neighbors.shortlist:sample_centre": "kernels.knn.released:sample_centre",
     "kernels.neighbors.shortlist:shortlist": "kernels.knn.released:shortlist",

@@ -5,6 +5,7 @@ import runpy
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from cake.kernels import catalog
@@ -54,11 +55,37 @@ def test_a_measured_run_keeps_its_times(cli, files):
 @pytest.mark.parametrize("name", recorded("schedule"))
 def test_a_stored_copy_of_each_library_schedule_traces(unpacked, name):
     """A run's `best.py` is its seed's source, private imports and all."""
+    stored = stored_copy(unpacked, name)
+    assert stored.trace().kernels and stored.name == catalog.schedule_named(name).name
+
+
+def stored_copy(unpacked, name):
     from cake import loading
 
-    entry = json.loads((unpacked / "seeds/entries.json").read_text())[name]
-    stored = loading.load(f"{unpacked}/seeds/{name}.py:{entry}")
-    assert stored.trace().kernels and stored.name == catalog.schedule_named(name).name
+    return loading.load(f"{unpacked}/seeds/{name}.py:{json.loads((unpacked / 'seeds/entries.json').read_text())[name]}")
+
+
+def test_a_stored_fused_assign_is_right_on_hard_data(unpacked):
+    from cake.evolve.contracts import find_contract
+    from cake.evolve.evaluate.screening import simulate_cases
+
+    workload = find_contract(f"{unpacked}/contracts/kmeans-assign.py:kmeans-assign").workload
+    stored, shape = stored_copy(unpacked, "kmeans-assign-fused"), workload.small_shapes[0]
+    program = stored.trace({dim: shape[dim] for dim in stored.static})
+    assert simulate_cases(workload, program, shape) <= workload.tolerance
+
+
+@pytest.mark.parametrize(("gate", "bound"), [("sigmoid", -5.0), ("softplus", None)])
+def test_a_stored_kda_prefill_is_right(unpacked, gate, bound):
+    from cake.kernels.kda.contract import FUSED, PREFILL
+    from cake.kernels.kda.reference import recurrence, relative_l2
+
+    case = PREFILL.draw("normal", {"B": 1, "T": 40, "H": 1}, 0)
+    *tokens, a_log, dt_bias = (case[name] for name in ("q", "k", "v", "g", "beta", "a_log", "dt_bias"))
+    out = np.empty_like(case["v"])
+    stored_copy(unpacked, "kda-prefill")(*tokens, a_log, dt_bias, *[None] * 4, out, None, 128**-0.5, gate=gate)
+    expected, _ = recurrence(*tokens, A_log=a_log, dt_bias=dt_bias, **{**FUSED, "lower_bound": bound})
+    assert relative_l2(out, expected) < 1e-2
 
 
 @pytest.mark.parametrize("name", recorded("workload"))

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 
 import cake
 from cake import Index, Layout, Scalar, Tile, View, bf16, f16, f32
+from cake._released import former_names
 from cake.kernels.kda import ring
 from cake.kernels.kda.common import LOG2E, NORM_EPSILON, Activations, write_strength
 from cake.kernels.kda.squares import (
@@ -63,7 +64,7 @@ class Chunk(ring.Stage):
     f16_probes: View | None = None
     bf16_values: View | None = None
     falls: View | None = None
-    """Over the gates, if activators turn them into `Gates.activate`'s results."""
+    """Over the gates, if activators turn them into `GateActivation.activate`'s results."""
 
     def inputs(self) -> dict[str, View]:
         *probes, values = super().inputs().items()
@@ -161,9 +162,9 @@ class ChannelRule:
     def fetch(self, batch: Index, token: Index, head: Index) -> Scalar:
         return self.inputs.beta[batch, token + cake.lane() % CHUNK, head]
 
-    def _gates(self, me: Index, head: Index) -> Gates:
+    def _gates(self, me: Index, head: Index) -> GateActivation:
         bias, keys = self.inputs.dt_bias, self.chunks[0].keys.shape[1]
-        gates = Gates(self.activations, self.inputs.rate(head), self.biases[me])
+        gates = GateActivation(self.activations, self.inputs.rate(head), self.biases[me])
         if self.activations.gate != "given":
             channels = cake.blocked(1, keys, run=keys // 32)
             gates.set_bias(bias.load(channels, at=(head, 0)).to(f32) if bias else cake.zeros(f32, channels))
@@ -181,11 +182,11 @@ class ChannelRule:
 
         return activate
 
-    def preparer(self, me: Index, head: Index, scale: Callable[[], float | Scalar]) -> Preparer:
+    def preparer(self, me: Index, head: Index, scale: Callable[[], float | Scalar]) -> ChannelPreparer:
         gates = self._gates(me, head) if self.chunks.falls is None else None
         rolled = not is_bounded(self.activations) if self.rolled is None else self.rolled
         memory = self.systems[me], self.remainders[me], None if self.shrinkage is None else self.shrinkage[me]
-        return Preparer(self.activations, gates, scale(), *memory, self.width, rolled)
+        return ChannelPreparer(self.activations, gates, scale(), *memory, self.width, rolled)
 
 
 def is_bounded(activations: Activations) -> bool:
@@ -202,7 +203,7 @@ def short_softplus_in_bits(x: Tile) -> Tile:
 
 
 @dataclass(frozen=True)
-class Gates:
+class GateActivation:
     """A head's gate activation, which gives minus the log decay in units of 1 / GATE_UNIT bits."""
 
     activations: Activations
@@ -258,9 +259,9 @@ class Squares:
 
 
 @dataclass(frozen=True)
-class Preparer:
+class ChannelPreparer:
     activations: Activations
-    gates: Gates | None
+    gates: GateActivation | None
     """None if activators have applied them."""
     scale: float | Scalar
     systems: View
@@ -387,3 +388,6 @@ def solve(systems: View, lower: Tile, right: Tile) -> tuple[Tile, Tile]:
     row, col = coordinates()
     # (I + L)^-1 = I - L (I + L)^-1
     return solved, cake.where(row < col, -rest, cake.where(col < row, 0.0, 1.0))
+
+
+__getattr__ = former_names(__name__)
