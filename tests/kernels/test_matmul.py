@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from cake import Pipeline
 from cake.kernels import matmul
 from cake.kernels.gemm import choice, routes
 from cake.kernels.gemm.choice import Sizes, Tiles, best_tiles
@@ -158,6 +159,16 @@ def test_the_loader_does_not_divide_between_loads_and_then_lets_the_next_launch_
     assert compiled.lowered.source.rindex("launch_dependents") > compiled.lowered.source.rindex("tma_load")
 
 
+def test_a_multicast_has_no_fence_for_the_whole_card():
+    sass = compile_program(tiled("mk", "nk", "mn", Tiles(64, 64, multicast=2)).trace()).sass
+    assert "MULTICAST" in sass and "MEMBAR.ALL.GPU" not in sass
+
+
+def test_a_multicast_that_neither_drains_nor_syncs_at_the_end_is_an_error(monkeypatch):
+    monkeypatch.setattr(Pipeline, "drain", lambda ring: setattr(ring, "_is_drained", True))
+    assert check(tiled.__wrapped__("mk", "nk", "mn", Tiles(64, 64, multicast=2)).trace()).verdict == "error"
+
+
 @functools.cache
 def verdict_of(program):
     return check(program.trace()).verdict
@@ -181,6 +192,7 @@ def assert_tiles_work(tiles, m, n, k, axes=("mk", "nk"), sm_count=4):
     [
         (Tiles(128, 40, transposed=True, deferred=True), 264),
         (Tiles(64, 64, split_k=4), 73),
+        (Tiles(64, 64, multicast=2, shares_left=True, store_stages=1), 136),
         (Tiles(64, 8, transposed=True, k_parts=2, depth=128), 75),
         (Tiles(64, 128, portable=True), 72),
     ],

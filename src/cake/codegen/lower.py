@@ -7,6 +7,7 @@ from cake.codegen.clearing import with_clearing
 from cake.ctext.expressions import argument_name, register_name
 from cake.ctext.pieces import asm, c_type
 from cake.ctext.writer import Writer
+from cake.instructions.sync import Fence, InitBarrier, Sync
 from cake.ir.diagnostics import NOWHERE
 from cake.ir.expr import Apply, Const, Expr, Symbol, is_launch_constant
 from cake.ir.node import find
@@ -86,10 +87,21 @@ def _divides_at_run_time(step: Expr) -> bool:
     return is_launch_constant(step) and not all(isinstance(divisor, Const) for divisor in divisors)
 
 
+def _opens_a_multicast(body: Body) -> bool:
+    """Whether the second statement is a cluster's sync that only publishes barriers, which have their own fence.
+
+    It then needs no release, which is a fence for the whole card.
+    """
+    match body[1], [*find(body[0], Instruction)]:
+        case Sync("cluster"), [*inits, Fence("barrier_init")] if all(isinstance(each, InitBarrier) for each in inits):
+            return any("multicast" in each.features for each in find(body, Instruction))
+    return False
+
+
 def _emit_body(out: Writer, body: Body, entered: set[Role]) -> None:
     chained: set[Role] = set()
     out.bodies.append(body)
-    for statement in body:
+    for position, statement in enumerate(body):
         out.where = statement.where
         if isinstance(statement, RoleRegion):
             # One if-else chain over the roles lets ptxas give each its own register budget.
@@ -98,7 +110,9 @@ def _emit_body(out: Writer, body: Body, entered: set[Role]) -> None:
             chained.add(statement.role)
             continue
         chained = set()
-        if isinstance(statement, Instruction):
+        if position == 1 and body is out.kernel.body and _opens_a_multicast(body):
+            out.call("sync_cluster_relaxed", "barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
+        elif isinstance(statement, Instruction):
             statement.emit(out)
         elif isinstance(statement, For):
             index = register_name(statement.index)

@@ -9,7 +9,7 @@ from typing import Literal, get_args
 import cake
 from cake import Index, Role, Scalar, Tensor, Tile, f32
 from cake.helpers.epilogue import Piece, Pieces
-from cake.helpers.operand_ring import DEFERRED_STEPS, OperandRing
+from cake.helpers.operand_ring import DEFERRED_STEPS, Multicast, OperandRing
 from cake.helpers.operands import Operand, OperandTiles, Product, sides_of, stacked
 from cake.helpers.ping_pong import PingPong
 from cake.helpers.stream_k import StreamK
@@ -49,6 +49,8 @@ def wgmma_tiles(
     unaligned: Sequence[Tensor] = (),
     prefetch: Sequence[tuple[Tensor, str]] = (),
     launch_dependents: bool = False,
+    shares_left: bool = False,
+    store_stages: int = 2,
 ) -> Iterator[Piece]:
     """A whole kernel but its epilogue, which is the body of `for piece in wgmma_tiles(...)`.
 
@@ -58,12 +60,13 @@ def wgmma_tiles(
     Warpgroups share each tile's rows if `cooperative` or `staggered`, and take whole tiles in turn if `ping-pong`. The
     last two hide one's epilogue behind another's products; `staggered` needs the whole of K to fit in the stages.
     `deferred` is cooperative, but staged stores wait in registers and leave during the next tile's first steps.
-    `multicast` blocks of a cluster share the right operands. `split_k` blocks of a cluster share out K, and add their
-    sums through smem. With `k_parts`, unrelated blocks share it out, and each piece holds part `K` of the sums.
+    `multicast` blocks of a cluster share the right operands, or the left if `shares_left`.
+    `split_k` blocks of a cluster share out K, and add their sums through smem.
+    With `k_parts`, unrelated blocks share it out, and each piece holds part `K` of the sums.
     With `stream_k`, the blocks that a last wave leaves idle take parts of its tiles. An `order` replaces `band`.
     `stages` of `depth` elements of K are by default as many as fit.
     The 16-bit tensors in `staged` are stored through smem and TMA,
-    and those in `unaligned` through smem and ordinary stores.
+    and those in `unaligned` through smem and ordinary stores, in `store_stages` buffers.
     `prefetch` lists tensors that the epilogue loads, with their axes: each tile of them is asked of L2 beforehand,
     and those of the staged tensors' type are read in whole lines.
     With `launch_dependents`, the next launch may start once the last loads are under way.
@@ -93,7 +96,7 @@ def wgmma_tiles(
     left, right = sides_of(products)
     loaded = [Operand(tensor, axes) for tensor, axes in prefetch if len(axes) > 1]
     vectors = [Operand(tensor, axes) for tensor, axes in prefetch if len(axes) == 1]
-    pieces = Pieces({**left, **right}, width, staged, unaligned, 4 * warpgroups, loaded)
+    pieces = Pieces({**left, **right}, width, staged, unaligned, 4 * warpgroups, loaded, store_stages)
     exchange = _SplitK(len(products), tile, split_k, rank) if split_k > 1 else None
 
     stacks = stacked(products)
@@ -118,7 +121,8 @@ def wgmma_tiles(
         cake.require(sum(loop.steps) <= stages, "staggered warpgroups need the whole of K in the stages")
     handover = cake.named_barrier("handover", 256, stages=2) if turns == "ping-pong" else None
 
-    grid = order or TileGrid(left, right, (rows * multicast, cols), band, k_parts)
+    together = (rows, cols * multicast) if shares_left else (rows * multicast, cols)
+    grid = order or TileGrid(left, right, together, band, k_parts)
     if stream_k:
         shares = StreamK(grid.count, loop.steps[0], (own_rows, cols), warpgroups)
         with loader, cake.leader():
@@ -135,8 +139,8 @@ def wgmma_tiles(
         tiles = cake.persistent(grid.count)
 
     def corner(number: Index) -> Place:
-        place = grid.corner(number)
-        return {**place, "m": place["m"] + rank * rows} if multicast > 1 else place
+        place, (own, extent) = grid.corner(number), ("n", cols) if shares_left else ("m", rows)
+        return {**place, own: place[own] + rank * extent} if multicast > 1 else place
 
     def prefetch_for(number: Index, top: Index) -> None:
         for operand in loaded:
@@ -151,9 +155,12 @@ def wgmma_tiles(
     with loader, cake.leader():
         for number in tiles:
             place = pinned(corner(number)) if order else corner(number)
-            loop.load(place, place["K"] * split_k + (rank if exchange else 0), multicast, rank)
+            part = place["K"] * split_k + (rank if exchange else 0)
+            loop.load(place, part, Multicast(multicast, "m" if shares_left else "n", rank))
         if launch_dependents:
             cake.launch_dependents()
+        if multicast > 1:
+            ring.drain()
 
     known = pinned(corner(*tiles)) if exchange and order else None
     if exchange:

@@ -82,7 +82,7 @@ class Pipeline:
         self._producers = _Side("producer", [role.ir for role in producers], producers_take_turns, self.full, 1)
         self._consumers = _Side("consumer", [role.ir for role in consumers], consumers_take_turns, self.empty, 0)
         self._buffers: list[resources.Buffer] = []
-        trace.sync_at_exit |= self._blocks > 1
+        self._is_drained = False
         trace.finishers.append(self._derive)
 
     def buffer(self, dtype: DType, shape: int | tuple[int, ...], **options: Any) -> View:
@@ -110,6 +110,15 @@ class Pipeline:
         slot = self.acquire()
         buffer[slot].tma_load(tensor, at, done=slot.full, **options)
         self.commit(slot)
+
+    def drain(self) -> None:
+        """As a producer, after the last commit, wait until every slot is empty.
+
+        No other block then signals this one, so a multicast kernel need not end with `sync_cluster`.
+        """
+        for _ in control.range(self.stages):
+            self.acquire()
+        self._is_drained = True
 
     def wait(self) -> Slot:
         """As a consumer, wait until the next slot is full."""
@@ -197,6 +206,7 @@ class Pipeline:
     def _derive(self, body: Body) -> None:
         trace = tracer.program().kernel
         assert trace
+        trace.sync_at_exit |= self._blocks > 1 and not self._is_drained
         kinds = {role: set(self._accesses(body, role)) for role in self._producers.roles + self._consumers.roles}
         ordinary = {role for role in kinds if "generic" in kinds[role]}
         filled_by_lanes = ordinary.intersection(self._producers.roles) - self._producers.led

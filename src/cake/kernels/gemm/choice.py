@@ -63,6 +63,8 @@ class Tiles(NamedTuple):
     depth: int = DEPTH
     portable: bool = False
     """By `mma.sync`."""
+    shares_left: bool = False
+    store_stages: int = 2
 
     @property
     def warpgroups(self) -> int:

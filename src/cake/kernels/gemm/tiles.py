@@ -34,8 +34,8 @@ def _store_tiles(product: Product, axes: str, bias: Tensor | None, out: Tensor, 
         width = (
             64 if transposed and is_staged else 32 if tiles.split_k > 1 and cols % (32 * tiles.split_k) == 0 else None
         )
-        band = BAND_ELEMENTS // (cols if transposed else rows * tiles.multicast)
-        shared = (rows * tiles.multicast, cols)
+        shared = (rows, cols * tiles.multicast) if tiles.shares_left else (rows * tiles.multicast, cols)
+        band = BAND_ELEMENTS // shared[transposed]
         pieces = wgmma_tiles(
             product,
             tile=(rows, cols),
@@ -52,6 +52,8 @@ def _store_tiles(product: Product, axes: str, bias: Tensor | None, out: Tensor, 
             staged=[out] * (is_staged and aligned),
             unaligned=[out] * (is_staged and not aligned),
             launch_dependents=True,
+            shares_left=tiles.shares_left,
+            store_stages=tiles.store_stages,
         )
     for piece in pieces:
         total = piece.sums[0]

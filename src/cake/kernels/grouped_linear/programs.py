@@ -29,12 +29,13 @@ def _multiply(
             pieces = wgmma_tiles(
                 both,
                 tile=tile,
-                warpgroups=min(tile[0] // 64, 2),
+                warpgroups=2 if tile[0] == 256 else tile[0] // 64,
                 turns="deferred" if tile[0] > 64 and staged else "cooperative",
                 order=row_tiles(),
                 staged=[out] * staged,
                 unaligned=[out] * (not staged),
                 launch_dependents=True,
+                store_stages=1 if tile[0] == 192 else 2,
             )
         for piece in pieces:
             piece.store(out, "mn", piece.sums[0])
