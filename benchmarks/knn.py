@@ -1,10 +1,11 @@
 """Exact kNN beside FlashLib on the paper's shapes, with sampled queries of every row checked against float64.
 
     python benchmarks/knn.py [LIST.csv ...] [--every N] [--near SEED] [--recorded] [--output FILE.csv]
-    python benchmarks/knn.py --real | --hard [--recorded] [--repeats N]
+    python benchmarks/knn.py --real | --hard | --short [--recorded] [--repeats N]
 
 The default lists are the shapes of the CAKE authors' FlashLib pull requests 15, 16 and 18. A row with Q = M is a
 self-search. `--real` takes the data sets of `real_data.py` instead, and `--hard` data that is made to be slow.
+`--short` searches both kinds for a few queries, in bf16.
 Needs an H100 and `pip install -e '.[torch,bench,sklearn]'`.
 """
 
@@ -30,7 +31,7 @@ from cake.runtime.forking import map_forked
 
 LISTS = [Path(__file__).with_name("shapes") / f"knn_{name}.csv" for name in ("build", "search")]
 CHECKED_QUERIES, ROWS_AT_ONCE, TOLERANCE = 4, 40, 1e-5
-QUERIES, NEIGHBOURS = 4096, 10
+QUERIES, FEW_QUERIES, NEIGHBOURS = 4096, (1, 16, 128), 10
 
 
 def nearby(row: ShapeRow, generator: random.Random) -> ShapeRow:
@@ -89,22 +90,32 @@ def summary(results: list[dict[str, Any]]) -> str:
     return "; ".join(parts)
 
 
-def side_by_side(sets: Iterable[tuple[str, torch.Tensor]], with_peer: bool, repeats: int) -> None:
-    """Evenly spaced rows of each set are searched for, in float32 and in bf16."""
-    results = []
+def side_by_side(
+    sets: Iterable[tuple[str, torch.Tensor]], kinds: list[tuple[torch.dtype, int]], with_peer: bool, repeats: int
+) -> None:
+    """Evenly spaced rows of each set are searched for, with each type and number of queries."""
+    results, searches = [], {"cake": knn, "peer": flashlib} if with_peer else {"cake": knn}
     for name, rows in sets:
-        for dtype in (torch.float32, torch.bfloat16):
+        for dtype, q in kinds:
             database = rows[None].to(dtype)
-            given = database[:, torch.linspace(0, len(rows) - 1, QUERIES, device="cuda").long()], database, NEIGHBOURS
-            searches = {"cake": knn, "peer": flashlib} if with_peer else {"cake": knn}
-            times = measure({who: partial(each, *given) for who, each in searches.items()}, repeats=repeats, warmup=1)
+            given = database[:, torch.linspace(0, len(rows) - 1, q, device="cuda").long()], database, NEIGHBOURS
+            calls = {who: partial(each, *given) for who, each in searches.items()}
+            for call in calls.values():
+                call()
+            times = measure(calls, repeats=repeats, warmup=1)
             results.append(result := {**compared(times["cake"], times.get("peer")), "error": error(*given)})
-            print(f"{name} {tuple(rows.shape)} {dtype}: {result}", flush=True)
+            print(f"{name} {tuple(rows.shape)} {dtype}, {q} queries: {result}", flush=True)
     print(f"{torch.cuda.get_device_name()}: {summary(results)}")
 
 
+def short_sets() -> Iterator[tuple[str, torch.Tensor]]:
+    """The made-up ones have the contract's shape. The photograph's first row is sky, so one query alone is hard too."""
+    yield from ((name, SETS[name][0]()) for name in ("fashion", "patches", "pixels"))
+    yield from hard_sets(KNN.shape["M"], KNN.shape["D"])
+
+
 def hard_sets(m: int = 265860, d: int = 192) -> Iterator[tuple[str, torch.Tensor]]:
-    """Of the shape of the photograph's patches."""
+    """By default, of the shape of the photograph's patches."""
     draw = cake.Draw({"B": 1, "Q": 1, "M": m, "D": d}, 0, "cuda")
     for name in ("normal", "tight", "near_duplicates"):
         yield name, KNN.inputs[name](draw)["database"][0]
@@ -133,11 +144,16 @@ def main() -> None:
     parser.add_argument("--output", type=Path, help="write every row to this CSV file")
     parser.add_argument("--real", action="store_true", help="search real data sets instead")
     parser.add_argument("--hard", action="store_true", help="search clusters, duplicates and offset data instead")
+    parser.add_argument("--short", action="store_true", help="search real and hard data for 1 to 128 queries instead")
     parser.add_argument("--repeats", type=int, default=9, help="timed calls for each data set")
     options = parser.parse_args()
+    if options.short:
+        kinds = [(torch.bfloat16, q) for q in FEW_QUERIES]
+        return side_by_side(short_sets(), kinds, not options.recorded, options.repeats)
     if options.real or options.hard:
         sets = hard_sets() if options.hard else ((name, make()) for name, (make, _) in SETS.items())
-        return side_by_side(sets, not options.recorded, options.repeats)
+        kinds = [(dtype, QUERIES) for dtype in (torch.float32, torch.bfloat16)]
+        return side_by_side(sets, kinds, not options.recorded, options.repeats)
     results, generator = [], random.Random(options.near)
     lists = {path: read_shapes(path, list("BQMDK"))[:: options.every] for path in options.lists}
     if options.near is not None:

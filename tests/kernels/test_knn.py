@@ -109,7 +109,7 @@ def test_the_first_pass_rules_out_most_rows(dtype, offset):
     shortlist(query, database, *frame, keys, None, None, group=1)
     database[0, wanted[20:]] = query[0, 0]
     distances = np.empty((1, 1, 5), np.float64 if dtype is np.float64 else np.float32)
-    rerank.rerank(query, database, *frame, keys, None, distances, found, *[None] * 4, group=1, warps=1)
+    rerank.rerank(query, database, *frame, keys, None, distances, found, *[None] * 6, group=1, warps=1)
     assert found[0, 0].tolist() == wanted[:5].tolist()
 
 

@@ -5,8 +5,10 @@ of a tile, and keeps one sorted *list* for the split. A list's *keys* are the be
 with the group's number in their low bits.
 """
 
+from collections.abc import Callable
+
 import cake
-from cake import Scalar, Tile, f32, i32
+from cake import Scalar, Tile, f32, i32, u32
 from cake.kernels.knn.metrics import EMPTY, Value
 
 
@@ -31,6 +33,24 @@ class Lists:
     def member(self, nth: Value) -> Value:
         """How far a group's n-th row is from its first: a thread holds two of every eight columns of a fragment."""
         return nth // 2 * 8 + nth % 2
+
+
+class Doubts:
+    """All the rows of some lists, as one sequence of `count` places that goes through the database from its start."""
+
+    def __init__(self, lists: Lists, how_many: Scalar, nth_list: Callable[[Scalar], Scalar]) -> None:
+        self._lists, self._how_many, self._nth_list, self._run = lists, how_many, nth_list, lists.width // 4
+        self.count = cake.var(how_many * (lists.groups * lists.group))
+
+    def row(self, place: Scalar) -> Scalar:
+        run, how_many = (place // self._run).to(u32), cake.maximum(self._how_many, 1).to(u32)
+        which, tile = self._nth_list((run % how_many).to(i32)), (run // how_many).to(i32)
+        return self._lists.row(which, tile * self._run + place % self._run)
+
+    def end_at(self, row: Scalar) -> None:
+        """Leave out most of the rows after this one."""
+        tiles = row // self._lists.width // self._lists.splits + 1
+        self.count.set(cake.minimum(self.count, tiles * self._run * self._how_many))
 
 
 class BestGroups:

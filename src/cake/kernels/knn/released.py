@@ -17,4 +17,4 @@ def shortlist(
 
 
 def rerank(queries: Tensor, database: Tensor, centre: Tensor | None, *rest: Tensor | None, **options: object) -> None:
-    second.rerank(queries, database, centre, None, *rest, None, None, None, None, **options)
+    second.rerank(queries, database, centre, None, *rest, *[None] * 6, **options)

@@ -9,6 +9,7 @@ from cake.kernels.knn.operands import B, D, M, Q, Real, copy_operands, operand_t
 from cake.kernels.knn.recheck import count_heaps, ctas_per_sm, merge_heaps, recheck
 from cake.kernels.knn.rerank import Distance, K, rerank
 from cake.kernels.knn.shortlist import shortlist, takes_two_strips
+from cake.kernels.knn.spares import Handover
 
 MAX_GROUPS = 1024
 """In a list: their numbers take up to 10 of a key's bits."""
@@ -43,6 +44,9 @@ def search(
     loads: int = tune(8, 4),
     copy: bool = False,
     defer: bool = True,
+    spares: int = 0,
+    ahead: int = 0,
+    resident: int = 1,
 ) -> None:
     """The K rows nearest to each query, nearest first, and their distances. Parameters change only the speed.
 
@@ -72,16 +76,34 @@ def search(
     keys = cake.scratch(f32, (batches, q, lists, kept), "keys")
     needs_longest = METRICS[metric].needs_longest and not normalized
     longest = cake.scratch(f32, (batches, lists), "longest") if needs_longest else None
-    queue = Queue.allocate(batches, q) if defer else (None,) * len(Queue._fields)
+    queue = Queue.allocate(batches, q) if defer else None
+    hard_queries = (*queue, None, None) if queue else (None,) * 6
+    if spares and not defer:
+        count = cake.sm_count() * spares
+        handover = Handover.allocate(batches * q, count, k, distances.dtype)
+        hard_queries = (*handover[:2], None, None, *handover[2:])
     layout = {"width": width, "group": group}
     first_metric = "dot" if normalized else metric
-    shortlist(*sources, keys, longest, queue[0], metric=first_metric, teams=teams, strips=strips, **layout)
+    shortlist(*sources, keys, longest, hard_queries[0], metric=first_metric, teams=teams, strips=strips, **layout)
     # Deferring would otherwise cost a few registers, and with them a sixth of the resident warps.
     lean = defer and dtype.size == 2 and metric == "l2" and d <= 256 and d % 8 == 0 and ctas_per_sm() > 1
-    occupancy = RESIDENT_WARPS // warps if lean else 1
+    occupancy = RESIDENT_WARPS // warps if lean else resident
     options = {"metric": metric, "normalized": normalized, "warps": warps, "loads": loads, "occupancy": occupancy}
-    rerank(queries, database, centre, scale, keys, longest, distances, indices, *queue, **options, **layout)
-    if isinstance(queue, Queue):
+    rerank(
+        queries,
+        database,
+        centre,
+        scale,
+        keys,
+        longest,
+        distances,
+        indices,
+        *hard_queries,
+        ahead=ahead,
+        **options,
+        **layout,
+    )
+    if queue:
         heaps = [cake.scratch(each, (count_heaps(batches * q, k), k), "heaps") for each in (distances.dtype, i32)]
         recheck(queries, database, distances, indices, *queue, *heaps, metric=metric, occupancy=ctas_per_sm())
         merge_heaps(database, queue.counters, queue.queries, *heaps, distances, indices)

@@ -38,16 +38,16 @@ class Sieve:
     def step(
         self,
         at: tuple[Scalar, Scalar],
-        nth: Scalar,
+        start: Scalar,
         total: Scalar,
         row_at: Callable[[Scalar], Scalar],
         nearest: Nearest,
     ) -> Scalar:
-        """Of `total` rows in all. Gives how many are kept and must be measured now: none, until there are enough."""
+        """From `start`, of `total` rows. Gives how many are kept and must be measured now: none, until enough are."""
         (batch, query), (_, m, d), team, layout = at, self._database.shape, self._team, cake.private(COLUMNS)
         column = d // (2 * COLUMNS) * COLUMNS  # In the middle, since images have blank borders.
         own = widened(self._queries.load(layout, at=(batch, query, column)), f32)
-        places = [nth * self.step_rows + first + cake.thread() for first in range(0, self.step_rows, team.threads)]
+        places = [start + first + cake.thread() for first in range(0, self.step_rows, team.threads)]
         rows = [cake.var(cake.where(place < total, row_at(place), m)) for place in places]
         parts = [self._database.load(layout, at=(batch, row, column)) for row in rows]
         errors = Errors.of(d, None)
@@ -63,7 +63,7 @@ class Sieve:
         team.sync()
         count = cake.var(self._count[0])
         team.sync()
-        is_due = cake.var((count > self.step_rows) | ((nth + 1) * self.step_rows >= total))
+        is_due = cake.var((count > self.step_rows) | (start + self.step_rows >= total))
         with cake.when(is_due):
             self.start()
         return cake.where(is_due, count, 0)

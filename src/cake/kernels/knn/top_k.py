@@ -38,27 +38,47 @@ class Nearest:
             self._distances[place], self._rows[place] = distance, row
 
     def make_room(self, k: Scalar) -> None:
-        """If another batch might not fit, keep only the k nearest, and make the k-th the limit."""
-        team, count = self._team, self._settled_count()
-        with cake.when(count > 2 * k + SPARE, rare=True):
-            for rank, distance, row in self._ranked(count):
-                with cake.when(rank < k):
-                    self._best[0][rank], self._best[1][rank] = distance, row
-            team.sync()
-            for rank in cake.range(cake.thread(), k, team.threads):
-                self._distances[rank], self._rows[rank] = self._best[0][rank], self._best[1][rank]
-            self.limit.set(self._best[0][k - 1])
-            self.limit_row.set(self._best[1][k - 1])
-            with cake.leader():
-                self._count[0] = k
-            team.sync()
+        """While another batch might not fit, make the k-th of the first few rows the limit, and drop those beyond it.
 
-    def store(self, distances: Tensor, indices: Tensor, batch: Scalar, query: Scalar) -> None:
-        """Sort into a query's results. Ranks from k on fall outside them, and are dropped."""
-        for rank, distance, row in self._ranked(self._settled_count()):
-            distances[batch, query, rank], indices[batch, query, rank] = distance, row
+        Ranking takes a time that is quadratic in the rows, and a batch can have thousands.
+        """
+        team, count, few = self._team, cake.var(self._settled_count()), (2 * k + SPARE) // 4 * 4
+        with cake.when(count > few, rare=True):
+            for _ in cake.repeat_while(lambda: count > few):
+                for rank, distance, row in self._ranked(few):
+                    with cake.when(rank < k):
+                        self._best[0][rank], self._best[1][rank] = distance, row
+                with cake.leader():
+                    self._count[0] = 0
+                team.sync()
+                self.limit.set(self._best[0][k - 1])
+                self.limit_row.set(self._best[1][k - 1] + 1)
+                for first in cake.range(0, count, team.threads):
+                    place = cake.minimum(first + cake.thread(), count - 1)
+                    distance, row = cake.var(self._distances[place]), cake.var(self._rows[place])
+                    team.sync()
+                    self.offer(distance, row, first + cake.thread() < count)
+                    team.sync()
+                count.set(self._settled_count())
+
+    def store(self, distances: Tensor, indices: Tensor, *at: Scalar) -> Scalar:
+        """Sort into one row of each tensor, where ranks from k on are dropped. Gives how many rows there were."""
+        count = self._settled_count()
+        with cake.when(cake.thread() < 4):
+            self._distances[count + cake.thread()], self._rows[count + cake.thread()] = math.inf, NO_ROW
+        self._team.sync()
+        for rank, distance, row in self._ranked(count):
+            distances[*at, rank], indices[*at, rank] = distance, row
             with cake.when(rank < self._best[1].shape[1]):
                 self._best[1][rank] = row
+        return count
+
+    def store_padded(self, distances: Tensor, indices: Tensor, *at: Scalar) -> None:
+        """If there may be fewer than k rows. No limit lets the padding in."""
+        for rank in cake.range(
+            self.store(distances, indices, *at) + cake.thread(), indices.shape[-1], self._team.threads
+        ):
+            distances[*at, rank], indices[*at, rank] = math.inf, NO_ROW
 
     def last_stored(self, k: Scalar) -> Scalar:
         self._team.sync()
@@ -73,9 +93,6 @@ class Nearest:
 
     def _ranked(self, count: Scalar) -> Iterator[tuple[Scalar, Scalar, Scalar]]:
         """A loop over each row's rank, distance and index. A rank is counted against all rows, four at a time."""
-        with cake.when(cake.thread() < 4):
-            self._distances[count + cake.thread()], self._rows[count + cake.thread()] = math.inf, NO_ROW
-        self._team.sync()
         for place in cake.range(cake.thread(), count, self._team.threads):
             distance, row, rank = self._distances[place], self._rows[place], cake.var(0)
             for first in cake.range(0, count, 4, unroll=2):
