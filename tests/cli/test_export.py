@@ -59,6 +59,26 @@ def test_a_library_program_builds_and_stands_alone(cli, tmp_path):
     assert (tmp_path / "build/libkmeans_assign.a").exists()
 
 
+LARGE = """
+import cake
+from cake import Out, Tensor, f32
+
+@cake.schedule(target="sm_90a", static=["N"], example={"N": 1 << 26})
+def copy(x: Tensor[f32, "N"], out: Out[f32, "N"]):
+    block = cake.grid(x.shape[0] // 32)
+    with cake.role("team", 1):
+        out[32 * block + cake.lane()] = x[32 * block + cake.lane()]
+"""
+
+
+def test_static_dimensions_that_would_take_hours_are_not_simulated(cli, tmp_path):
+    (tmp_path / "large.py").write_text(LARGE)
+    done = cli("export", tmp_path / "large.py", "--shape", "N=64", "--shape", f"N={1 << 26}", "-o", tmp_path / "out")
+    assert done.status == 0 and done.out.count("too large to simulate") == 1
+    assert [path.name for path in tmp_path.glob("out/tests/*.bin")] == ["expected0.bin"]
+    assert "expected1.bin" not in (tmp_path / "out/tests/test.cu").read_text()
+
+
 ODD_NAMES = """
 import cake
 from cake import Out, Strided, Tensor, f32, i32

@@ -50,8 +50,12 @@ def run(
     ]
     dropped = [each.title for each in offered if not any(each is kept for kept in bundle.variants)]
     lines = [f"left out {title}: its proof is incomplete, which needs --allow-incomplete" for title in dropped]
-    for each, report in zip(bundle.variants, bundle.reports, strict=True):
+    for index, (each, report) in enumerate(zip(bundle.variants, bundle.reports, strict=True)):
         lines += [f"{each.title}: {report.verdict}", *(f"  open: {text}" for text in open_questions(report))]
+        if f"tests/expected{index}.bin" not in files:
+            lines.append(
+                "  its static dimensions are too large to simulate, so its test launches it and checks no output"
+            )
     lines.append(f"wrote {len(files)} files; build and test them with `make -j -C {folder} test`")
     document = {"name": bundle.name, "directory": str(folder), "files": list(files), "variants": variants}
     return Result({**document, "dropped": dropped}, "\n".join(lines))

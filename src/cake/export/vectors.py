@@ -22,13 +22,15 @@ from cake.targets import target_named
 
 LEVELS = 64
 PROBES_A_CASE = 6
+MOST_SIMULATED = 1 << 23
+"""Elements of all tensors. Static dimensions cannot shrink, and at a model's sizes the simulator would take hours."""
 
 
 @dataclass(frozen=True)
 class Vector:
     shape: dict[str, Any]
-    expected: bytes
-    """The storage of each written tensor, in order."""
+    expected: bytes | None
+    """The storage of each written tensor, in order; None if the shape is too large to simulate."""
 
 
 def levels(dtype: DType) -> np.ndarray:
@@ -59,6 +61,12 @@ def record(bundle: Bundle, variant: Variant) -> Vector:
         except ValueError as problem:
             refusal = problem
             continue
+        sizes = {name: size for name, size in shape.items() if name in (*bundle.dimensions, *scalars)}
+        if (
+            sum(math.prod(shape_of(tensor, symbols)) for tensor in program.tensors[: len(bundle.tensors)])
+            > MOST_SIMULATED
+        ):
+            return Vector(sizes, None)
         stores = {
             tensor.name: _filled(bundle, tensor, shape_of(own, symbols), seed)
             for seed, (tensor, own) in enumerate(zip(bundle.tensors, program.tensors, strict=False))
@@ -73,7 +81,7 @@ def record(bundle: Bundle, variant: Variant) -> Vector:
             ],
         )
         expected = b"".join(stores[tensor.name].tobytes() for tensor in bundle.tensors if tensor.usage != "in")
-        return Vector({name: size for name, size in shape.items() if name in (*bundle.dimensions, *scalars)}, expected)
+        return Vector(sizes, expected)
     raise ValueError(f"{variant.title} refuses every small shape that its test could use: {refusal}")
 
 

@@ -59,7 +59,8 @@ def render(bundle: Bundle) -> dict[str, bytes]:
     files |= {name: text(name) for name in ("Makefile", "README.md")}
     for index, (variant, vector) in enumerate(zip(bundle.variants, recorded, strict=True)):
         files[f"src/variant{index}.cu"] = text("variant.cu", index=index, **_launcher(bundle, variant))
-        files[f"tests/expected{index}.bin"] = vector.expected
+        if vector.expected is not None:
+            files[f"tests/expected{index}.bin"] = vector.expected
     return files
 
 
