@@ -663,3 +663,105 @@ def global_argmax(x):
 @on(lambda small: values((8, 2), (4096, 9), (32, 3), 128)(small).transpose(1, 2), values(128))
 def strided_head_norm(q, gain):
     return F.rms_norm(q, gain.shape, gain, 1e-6)
+
+
+# Awkward sizes
+
+
+@on(values((3, 2), (1500, 9), (1283, 131), dtype=f16), *[values((1283, 131), dtype=f32)] * 2)
+def odd_layer_norm(x, gain, bias):
+    return F.mish(F.layer_norm(x.float(), gain.shape, gain, bias)).half()
+
+
+@on(values((24, 2), (384, 6), (3001, 131), dtype=f32), uniform((384, 6), 1))
+def snake(x, frequency):
+    return x + torch.sin(frequency * x).square() / frequency
+
+
+@on(values((48, 2), (1500, 70), (500, 20), dtype=f16), values((48, 2), (1500, 70), (500, 20), dtype=f16))
+def attentive_statistics(x, scores):
+    share = scores.softmax(1)
+    mean = (share * x).sum(1)
+    return torch.cat([mean, (share * x * x).sum(1) - mean * mean], -1)
+
+
+@on(values((2000000, 300), 3, dtype=f32), values(3, 3, dtype=f32), values(3, dtype=f32))
+def rotate_points(points, rotation, shift):
+    return F.normalize(points @ rotation.T + shift, dim=-1)
+
+
+@on(values((500000, 37), 3, dtype=f32), values(10, dtype=f32))
+def fourier_features(points, frequencies):
+    angles = (points[..., None] * frequencies).flatten(-2)
+    return torch.cat([points, angles.sin(), angles.cos()], -1)
+
+
+@on(values((30000, 9), 1, (39, 13), dtype=f32), values((64, 5), (39, 13), dtype=f32), uniform((64, 5), (39, 13)))
+def mixture_likelihood(x, means, spreads):
+    return (-0.5 * ((x - means) / spreads).square() - spreads.log()).sum(-1).logsumexp(-1)
+
+
+@on(values((8, 2), 19, (257, 7), (513, 9), dtype=f16), labels((8, 2), (257, 7), (513, 9), below=19))
+def dice_loss(logits, target):
+    p, wanted = logits.float().softmax(1), F.one_hot(target, 19).permute(0, 3, 1, 2)
+    return 1 - (2 * (p * wanted).sum((0, 2, 3)) / (p + wanted).sum((0, 2, 3))).mean()
+
+
+@on(values((32, 2), (25200, 30), 85, dtype=f16), values((25200, 30), 2, dtype=f16), uniform((25200, 30), 2, dtype=f16))
+def decode_boxes(raw, cells, anchors):
+    centre, size, scores = raw.sigmoid().split([2, 2, 81], -1)
+    return torch.cat([centre * 2 + cells, (size * 2).square() * anchors, scores], -1)
+
+
+@on(values((16, 2), (96, 4), (150, 9), (150, 9), dtype=f16), *[values((16, 2), (96, 4), 1, 1, dtype=f16)] * 2)
+def adaptive_instance_norm(x, scale, shift):
+    return F.elu(F.instance_norm(x) * (1 + scale) + shift)
+
+
+@on(values((32, 2), (232, 6), (57, 5), (57, 5)), values((32, 2), (232, 6), (57, 5), (57, 5)))
+def channel_shuffle(kept, branch):
+    return torch.cat([kept, F.hardswish(branch)], 1).unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
+
+
+@on(values((64, 2), (3001, 70), (201, 21), 2, dtype=f32), uniform((201, 21), (80, 8)))
+def log_mel(spectrum, filters):
+    return (spectrum.square().sum(-1) @ filters).clamp(min=1e-10).log10().transpose(1, 2).contiguous()
+
+
+@on(values((100000, 37), (100, 20), dtype=f16), *[labels((700001, 50), below=(100000, 37))] * 2)
+def edge_scores(nodes, sources, targets):
+    return F.cosine_similarity(nodes[sources], nodes[targets], dim=-1)
+
+
+@on(values((12345, 37), (1000, 72), dtype=f16), *[weights((1000, 72), (1000, 72), f16)] * 2)
+def highway(x, w, gate):
+    share = F.linear(x, gate).sigmoid()
+    return share * F.softplus(F.linear(x, w)) + (1 - share) * x
+
+
+@on(values((20000, 37), (1152, 136)), weights((72, 24), (1152, 136)), weights((1152, 136), (72, 24)))
+def adapter(x, down, up):
+    return x + F.linear(F.gelu(F.linear(x, down)), up)
+
+
+@on(values((50001, 37), (300, 44), dtype=f32), weights((10, 10), (300, 44), f32), labels((50001, 37), below=10))
+def linear_probe(x, w, target):
+    logits = F.linear(x, w)
+    return F.cross_entropy(logits, target), (logits.argmax(-1) == target).float().mean()
+
+
+@on(*[values((4099, 37), (2050, 66), dtype=f32)] * 2)
+def correlations(a, b):
+    a, b = a - a.mean(0), b - b.mean(0)
+    return (a * b).sum(0) / (a.norm(dim=0) * b.norm(dim=0))
+
+
+@on(values((64, 2), (196, 20), (768, 72)), weights((384, 24), (196, 20)), values((384, 24), 1))
+def token_mixing(x, w, bias):
+    return F.gelu(w @ F.layer_norm(x, x.shape[-1:]) + bias)
+
+
+@on(*[values((16, 2), 3, (511, 9), (767, 11), dtype=f32)] * 2)
+def total_variation(image, target):
+    down, across = image[..., 1:, :] - image[..., :-1, :], image[..., 1:] - image[..., :-1]
+    return F.smooth_l1_loss(image, target) + 0.1 * (down.abs().mean() + across.abs().mean())
