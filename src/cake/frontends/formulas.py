@@ -36,8 +36,14 @@ _FAST = {
     "sigmoid": "cake.rcp(1 + cake.exp2({0} * -math.log2(math.e)))",
 }
 """For f32, within a few ulp."""
-_COARSE = {"tanh": "cake.tanh({0})", "log": "cake.log2({0}) * math.log(2)", "erf": "libm.fast_erf({0})"}
-"""For f32 that ends in 16 bits."""
+_COARSE = {
+    "tanh": "cake.tanh({0})",
+    "log": "cake.log2({0}) * math.log(2)",
+    "erf": "libm.fast_erf({0})",
+    "expm1": "cake.where(abs({0}) < 2**-7, {0} * (1 + 0.5 * {0}), cake.exp2({0} * math.log2(math.e)) - 1)",
+    "log1p": "cake.where(abs({0}) < 2**-7, {0} * (1 - 0.5 * {0}), cake.log2(1 + {0}) * math.log(2))",
+}
+"""For f32 that ends in 16 bits. None has a branch, so neighbouring elements' instructions interleave."""
 _STEPS = COMPARISONS | {"floor", "ceil", "trunc", "rint"}
 """These turn the last bit of a quotient into a whole step, so what they read is divided exactly."""
 
@@ -130,6 +136,8 @@ class Formulas:
                 template = "{0} * (1 / {1})" if last.detail else "{0} / {1}"
             elif op == "div" and texts[0] == "1.0":
                 template = "cake.rcp({1})"
+        if template.count("{0}") > 1 and not texts[0].isidentifier():
+            texts[0] = self.body.let("t", texts[0])
         return filled(template, *texts)
 
     def _feeds_a_step(self, node: Node) -> bool:
