@@ -197,10 +197,13 @@ def test_every_form_is_right_and_proved(name, target, tmp_path, monkeypatch):
     assert seen is not None
 
 
-def test_ptxas_keeps_an_operand_that_a_loop_only_reads(tmp_path):
+@pytest.mark.parametrize("overlap", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
+def test_ptxas_keeps_an_operand_that_a_loop_only_reads(overlap, tmp_path):
     q, k, v = (torch.empty(4, 16, 2048, 128, dtype=torch.bfloat16, device="meta") for _ in range(3))
     graph = capture(CASES["fused_attention"][0], [q, k, v])
     (tmp_path / "attention.py").write_text(next(candidates(graph, "sm_90a")).source)
-    compiled = compile_program(runpy.run_path(str(tmp_path / "attention.py"))[graph.name].trace())
+    program = runpy.run_path(str(tmp_path / "attention.py"))[graph.name]
+    compiled = compile_program(program.trace(parameters={"overlap": overlap}))
     operands = re.findall(r"HGMMA\S+ R\d+, (R\d+)", compiled.sass)
-    assert len(operands) == len(set(operands)) == 16 and compiled.diagnostics == []
+    in_the_loop = operands[8:-8] if overlap else operands
+    assert len(in_the_loop) == len(set(in_the_loop)) == 16 and compiled.diagnostics == []

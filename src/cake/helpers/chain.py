@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -34,6 +35,21 @@ class Loaded:
     buffer: View
 
 
+@dataclass
+class _Owed:
+    """The product of a chunk's weights, which is left for the next chunk to start."""
+
+    weights: Tile
+    values: Loaded
+    into: Tile
+    running: bool = False
+
+    def start(self) -> None:
+        view = self.values.buffer[self.values.ring.latest]
+        cake.wgmma(self.into, self.weights, self.values.operand.oriented(view, *self.values.letters))
+        self.running = True
+
+
 class ProductChain:
     """Each warpgroup takes 64 rows (`m`) through a chain of products, with whole rows in registers.
 
@@ -43,6 +59,8 @@ class ProductChain:
 
     With `diagonals`, row m only sees the columns n for which n - m is in that range, whose ends may be None: a causal
     mask is (None, 0). Chunks that no row of a block sees are skipped, and `hide` masks the others.
+
+    With `overlap`, the product of `weigh` runs during the next chunk's softmax. The chunks' loop is then traced twice.
     """
 
     def __init__(
@@ -55,8 +73,11 @@ class ProductChain:
         take_turns: bool = False,
         staged: Sequence[Tensor] = (),
         diagonals: tuple[int | None, int | None] = (None, None),
+        overlap: bool = False,
     ) -> None:
-        self._sizes, self._chunk, self._diagonals = sizes, chunk, diagonals
+        cake.require(not overlap or diagonals[0] is None, "`overlap` needs every row to start at the first chunk")
+        self._sizes, self._chunk, self._diagonals, self._overlap = sizes, chunk, diagonals, overlap
+        self._owed: _Owed | None = None
         self._widths = {
             letter: chunk if chunk and letter == "n" else padded_width(int(sizes[letter])) for letter in columns
         }
@@ -172,14 +193,21 @@ class ProductChain:
             self._number = number
             yield Piece({**tile.place, "n": number * self._chunk}, self._sizes, tile.layouts, staging=self._staging)
             self._staging.restart()
+        if owed := self._owed:
+            owed.start()
+            cake.wgmma_wait(0)
+            owed.values.ring.release()
+            self._owed = None
 
-    def _seen_from(self, first_row: Index) -> cake.Range:
+    def _seen_from(self, first_row: Index) -> Iterable[Index]:
         """The chunks of a block's tile."""
         (lowest, highest), chunk, end = self._diagonals, self._chunk, self._sizes["n"]
         if highest is not None:
             # The least of the two. With `minimum` the prover would see a short loop, and try each count of trips.
             reach = first_row + ROWS * self._math.copies + highest
             end = reach - cake.maximum(reach - end, 0)
+        if self._overlap:
+            return itertools.chain([0], cake.range(1, cake.cdiv(end, chunk)))
         if lowest is None:
             return cake.range(cake.cdiv(end, chunk))
         return cake.range(cake.maximum(first_row + lowest, 0) // chunk, cake.cdiv(end, chunk))
@@ -221,7 +249,31 @@ class ProductChain:
         acc = cake.empty(f32, (ROWS, self._widths[right.letters[1]])) if into is None else into
         with self._turns.mine(self._me):
             cake.wgmma(acc, operand, right.operand.oriented(view, *right.letters), accumulate=into is not None)
-        cake.wgmma_wait(0)
+            starts_owed = self._owed is not None and not self._owed.running
+            if self._owed and starts_owed:
+                self._owed.start()
+        cake.wgmma_wait(int(starts_owed))
         if right.period != "never":
             right.ring.release()
         return acc
+
+    def weigh(self, softmax: cake.RunningSoftmax, scores: Tile, values: Loaded, into: Tile) -> None:
+        """Turn a chunk's scores into the softmax's weights, and add their product with `values` to the shrunken sum."""
+        shrink = softmax.update(scores)
+        if not self._overlap:
+            into *= shrink
+            self.product(scores, values, into)
+            return
+        cake.require(values.period == "chunk", "with `overlap`, the values stream through two stages or more")
+        cake.pin(scores)
+        # ptxas would move the wait for the product above the softmax, were this wait not between them.
+        slot = values.ring.wait()
+        if not self._owed:
+            self._owed = _Owed(scores.to(values.buffer.dtype), values, into)
+            return
+        cake.require(self._owed.running, "with `overlap`, each chunk starts with a product")
+        cake.wgmma_wait(0)
+        values.ring.release(slot.previous)
+        self._owed.weights.set(scores.to(values.buffer.dtype))
+        self._owed.running = False
+        into *= shrink

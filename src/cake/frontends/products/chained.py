@@ -24,6 +24,7 @@ from cake.targets import Target
 
 _COLUMN_LETTERS = "kpqrstuvw"
 _USABLE_REGISTERS = {2: 216, 3: 144}
+_REGISTERS_FOR_OVERLAP = 24
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class _Layout:
     row_stages: int
     streamed: dict[Node, int]
     """The stages of each product's matrix, unless it stays in smem."""
+    spare_registers: int
 
     @property
     def title(self) -> str:
@@ -147,9 +149,8 @@ def _fitted(
     side_by_side = max(sum(width(p) for p in operands if operands[p][0] is left) for left, _ in operands.values())
     carried = sum(width(product) for product in operands if chunk and product.detail == n)
     looped = sum(width(product) for product in operands if chunk and n[0] in region.axes_of[product])
-    if (carried + looped or side_by_side) // 2 + sum(map(width, row_loads)) // 4 + (
-        chunk or 0
-    ) // 4 > _USABLE_REGISTERS[warpgroups]:
+    held = (carried + looped or side_by_side) // 2 + sum(map(width, row_loads)) // 4 + (chunk or 0) // 4
+    if (spare := _USABLE_REGISTERS[warpgroups] - held) < 0:
         return None
     if not chunk and warpgroups == 3 and side_by_side > 128:
         return None
@@ -165,7 +166,7 @@ def _fitted(
                 streamed[product] = max(stages, 2) if chunked else min(stages, 2)
             total += 2 * width(matrix) * streamed.get(product, chunks if chunked else 1)
         if total <= free:
-            return _Layout(chunk, warpgroups, row_stages, streamed)
+            return _Layout(chunk, warpgroups, row_stages, streamed, spare)
     return None
 
 
@@ -196,7 +197,9 @@ def _softmaxes(region: Region, letters: Letters, operands: Operands) -> dict[Nod
 
 class _ChainWriter(Writer):
     def __init__(self, region: Region, letters: Letters, operands: Operands, layout: _Layout) -> None:
-        super().__init__(region, letters, "chain", "tile", "chunk", "ProductChain", "warpgroups", "take_turns", "width")
+        super().__init__(
+            region, letters, "chain", "tile", "chunk", "ProductChain", "warpgroups", "take_turns", "width", "overlap"
+        )
         self.columns, self._operands, self._layout = _columns(letters), operands, layout
         self._known: dict[Node, str] = {}
         self._narrow: dict[Node, str] = {}
@@ -207,6 +210,7 @@ class _ChainWriter(Writer):
     def write(self) -> Kernel:
         region, letters, body, layout = self.region, self.letters, self.body, self._layout
         parameters = {"warpgroups": (layout.warpgroups,), "take_turns": (False, True)}
+        parameters |= {"overlap": (True, False)} if self._can_overlap() else {}
         options = [f"chunk={layout.chunk}"] * bool(layout.chunk) + [f"{name}={name}" for name in parameters]
         options += [f"staged=[{', '.join(staged)}]"] if (staged := self.staged(self.columns)) else []
         options += [f"diagonals={x.diagonals}" for x in self._softmax.values() if x.diagonals != EVERY_DIAGONAL]
@@ -233,6 +237,14 @@ class _ChainWriter(Writer):
             for result in results:
                 self.store(result, "tile", formulas)
         return self.kernel("chained_products", layout.title, parameters, "ProductChain")
+
+    def _can_overlap(self) -> bool:
+        """Whether the loop is one softmax of a product, whose values stream from their first chunk on."""
+        if len(self._softmax) != 1 or self._layout.spare_registers < _REGISTERS_FOR_OVERLAP:
+            return False
+        ((product, scores),), n = self._softmax.items(), self.letters.runs["n"][0]
+        multiplies = any(x.op == "product" and n in self.region.axes_of[x] for x in g.ordered([scores.value]))
+        return multiplies and product in self._layout.streamed and scores.diagonals[0] is None
 
     def _column_of(self, value: Node) -> str:
         return next(letter for letter in self.columns if self.letters.runs[letter][0] in self.region.axes_of[value])
@@ -302,8 +314,7 @@ class _ChainWriter(Writer):
                     weights = body.let("weights", f'chunk.masked({formulas(softmax[value])}, "n", -math.inf).copy()')
                     if self._softmax[value].diagonals != EVERY_DIAGONAL:
                         body.line(f"chain.hide({weights}, chunk)")
-                    body.line(f"{name} *= {running[value]}.update({weights})")
-                    body.line(f"chain.product({weights}, {self._matrices[value]}, into={name})")
+                    body.line(f"chain.weigh({running[value]}, {weights}, {self._matrices[value]}, into={name})")
                 elif value.op == "product":
                     left = self._operand(value, "chunk", formulas)
                     body.line(f"chain.product({left}, {self._matrices[value]}, into={name})")
