@@ -173,6 +173,12 @@ FUNCTIONS = {
     ),
     "gather by argmax": (lambda x, y: y.gather(1, x.argmax(1, True)), lambda: (single(5, 40), single(5, 40))),
     "max pool": (lambda x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True) + 1, lambda: (single(2, 3, 10, 9),)),
+    "pools of odd images": (
+        lambda x, y: (F.max_pool2d(x, 3, 2), F.avg_pool2d(y, 3, 1, 1) - y),
+        lambda: (half(2, 3, 9, 71), half(2, 3, 5, 35)),
+    ),
+    "a wide pool": (lambda x: F.avg_pool2d(x, 7, 5), lambda: (half(2, 3, 12, 33),)),
+    "a padded pool of odd volumes": (lambda x: F.max_pool3d(x, 3, 2, 1), lambda: (single(2, 2, 5, 5, 69),)),
     "average pools": (
         lambda x: (F.avg_pool2d(x, 2), F.avg_pool2d(x, 3, 1, 1, count_include_pad=False), F.avg_pool1d(x[0], 4, 3, 2)),
         lambda: (single(2, 3, 8, 11),),
@@ -219,7 +225,7 @@ FUNCTIONS = {
 QUICK = {
     *("odd softmax", "softmax down columns", "mean cross entropy", "group norm", "rotary halves", "fp8 groups"),
     *("row and column sums", "mean square error", "extremes", "16-bit activations", "copies", "gathers", "scans"),
-    *("padded windows", "tall scans"),
+    *("padded windows", "tall scans", "pools of odd images"),
 }
 TOLERANCES = {1: 7e-2, 2: 6e-3, 4: 2e-5, 8: 1e-12}
 """By the size of a float, relative to the result and its typical size."""
@@ -343,6 +349,29 @@ def test_masked_logits_in_one_pass(programs):
     first = next(title for title in found if "one pass" in title)
     torch.testing.assert_close(run(found[first], graph, [x, y])[0][0], divergence(x, y)[0][0], rtol=1e-4, atol=0)
     torch.testing.assert_close(run(found[first], graph, [x, y])[1], divergence(x, y)[1])
+
+
+def test_small_arguments_keep_their_digits_in_16_bits(programs):
+    def near_zero(x):
+        return x.expm1(), x.log1p()
+
+    sizes = torch.logspace(-4.2, -0.01, 252)
+    x = torch.cat([sizes, -sizes, torch.tensor([0, -1, -2, 11, 6e4, math.inf, -math.inf, math.nan])]).half()
+    graph, found = programs(near_zero, [x])
+    for ours, wanted in zip(run(found["elementwise"], graph, [x]), near_zero(x.double()), strict=True):
+        torch.testing.assert_close(ours, wanted.half(), rtol=2**-10, atol=0, equal_nan=True)
+
+
+def test_a_second_pass_starts_where_the_first_ended(programs, monkeypatch):
+    def centred(x):
+        return x - x.mean(0).mean()
+
+    monkeypatch.setattr("cake.frontends.candidates.SMALLEST_EVICTED", 1024)
+    x = single(70, 72)
+    graph, found = programs(centred, [x])
+    backwards = next(each for each in found.values() if each.parameters.get("backwards"))
+    assert_right(backwards, graph, centred, [x])
+    assert check(backwards.trace()).verdict == "proved"
 
 
 def test_rounding_that_the_user_wrote_is_kept(programs):

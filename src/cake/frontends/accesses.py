@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -18,6 +19,7 @@ SHORTEST_UNALIGNED = 128
 """A shorter row of odd length is moved element by element."""
 SHORTEST_LAST_AXIS = 8
 """A shorter axis is merged with the one before, so that one vector covers several of its rows."""
+FEWEST_IN_WINDOW = 4
 
 
 class Access(NamedTuple):
@@ -31,11 +33,12 @@ class Width(NamedTuple):
 
 
 class Vector(NamedTuple):
-    """Consecutive elements that a thread loads for each of its runs."""
+    """Consecutive elements that a thread loads for each of its runs, from one line of the tensor or several."""
 
     tensor: Node
     start: Index
     width: int
+    lines: int = 1
 
 
 def accesses(group: Group) -> list[Access]:
@@ -131,10 +134,11 @@ def staged_tensors(graph: Graph, group: Group) -> list[Node]:
     return found
 
 
-def view_for(tensor: Node, offsets: Sequence[Index]) -> Shape:
-    """A shape with an axis for each stride in the offsets, as far as that needs no further division."""
+def view_for(tensor: Node, offsets: Sequence[Index], *more: int) -> Shape:
+    """A shape with an axis for each stride in the offsets, and `more`, as far as that needs no further division."""
     total = numel(tensor.shape)
     steps = {stride * (-1) ** (factor_of(stride) < 0) for offset in offsets for digit, stride in offset.terms if digit}
+    steps |= set(more)
     digits = {digit for offset in offsets for digit, stride in offset.terms if stride == 1}
     shape: list[Size] = []
     for step in sorted(steps, key=lambda step: (len(names_of(step)), factor_of(step), str(step))):
@@ -182,6 +186,38 @@ def pattern(offset: Index, shape: Shape, along: Variable, how: Width) -> str:
     return "contiguous" if holds(last, 1) else "repeated" if holds(last, 0) else "scattered"
 
 
+def _constant(offset: Index) -> int:
+    return sum(n for digit, n in offset.terms if not digit and isinstance(n, int))
+
+
+def windows(loads: Sequence[Access]) -> tuple[Shape, dict[Access, list[tuple[Vector, int]]]] | None:
+    """If a tensor's loads fill rectangles, as a pool's do: a view in which each is one tile, and their places in those.
+
+    A tile's elements share their address and most of their bounds check, which are most of the cost of a gather.
+    """
+    tensor, at = loads[0].tensor, {_constant(load.offset.into_padding()): load.offset for load in loads}
+    starts = sorted(each for each in at if each - 1 not in at)
+    shape, found = view_for(tensor, [*at.values()], *(start - starts[0] for start in starts[1:2])), {}
+    pitch = shape[-1]
+    if not (FEWEST_IN_WINDOW <= len(at) == len(loads) and len(shape) > 1 and isinstance(pitch, int)):
+        return None
+    for first in (each for each in starts if each - pitch not in at):
+        across = next(n for n in itertools.count() if first + n not in at)
+        down = next(n for n in itertools.count() if first + n * pitch not in at)
+        *leading, line, col = coordinates(at[first], shape)
+        for place, (i, j) in enumerate(itertools.product(range(down), range(across))):
+            offset = at.get(first + i * pitch + j)
+            if offset is None or coordinates(offset, shape) != [*leading, line + i, col + j]:
+                return None
+            found[Access(tensor, offset)] = [(Vector(tensor, at[first], across, down), place)]
+    return (shape, found) if len(found) == len(loads) else None
+
+
+def coordinates(offset: Index, shape: Shape) -> list[Index]:
+    """Of a load. In padding they may lie outside the tensor, where nothing is read."""
+    return [index.into_padding() for index in unflatten(offset, shape)]
+
+
 def vectors(group: Group, loads: Iterable[Access], along: Variable, run: int) -> dict[Access, list[tuple[Vector, int]]]:
     """For each step of a run, the aligned vector that has the load's element and its place there. Loads share them."""
     first = Index.of([(Digit(along, run, quotient(along.extent, run)), run)])
@@ -192,7 +228,7 @@ def vectors(group: Group, loads: Iterable[Access], along: Variable, run: int) ->
         row = view_for(tensor, [each.offset for each in accesses(group) if each.tensor is tensor])[-1]
         for step in range(run):
             offset = load.offset.substituted(along, first + step)
-            constant = sum(n for digit, n in offset.terms if not digit and isinstance(n, int))
+            constant = _constant(offset)
             strides = (factor_of(stride) for _, stride in (offset + -constant).terms)
             widest = math.gcd(16 // tensor.dtype.size, factor_of(row), *strides)
             found[load].append((Vector(tensor, offset + -(constant % widest), widest), constant % widest))

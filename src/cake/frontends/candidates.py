@@ -11,11 +11,14 @@ from cake.frontends.algebra import in_one_pass
 from cake.frontends.graph import Graph, Node
 from cake.frontends.partition import Group, Partition, launch_order
 from cake.frontends.products.plans import product_plans
-from cake.frontends.products.rewrites import prepared, split_products, vector_products_as_sums
+from cake.frontends.products.rewrites import prepared, split_products, thin_products_as_sums
 from cake.frontends.row_kernels import can_overwrite, row_kernel
 from cake.frontends.source import Kernel, memory_of, program_source
 from cake.frontends.tilings import Tiling, tilings
 from cake.targets import Target, target_named
+
+SMALLEST_EVICTED = 16 << 20
+"""The bytes of a tensor whose start may have left L2 by the time that a launch reaches its end."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ def candidates(graph: Graph, target: str) -> Iterator[Candidate]:
     if graph.uncovered:
         raise graph.uncovered[0]
     graph, seen = prepared(graph), set()
-    forms = [in_one_pass(graph), split_products(graph), graph, vector_products_as_sums(graph)]
+    forms = [in_one_pass(graph), split_products(graph), graph, thin_products_as_sums(graph)]
     for candidate in itertools.chain.from_iterable(
         itertools.zip_longest(*(_of(form, target) for form in forms if form))
     ):
@@ -68,7 +71,22 @@ def _completions(graph: Graph, products: Sequence[Kernel], target: Target) -> It
         for rank in range(max(map(len, options), default=1) if fuse else 1):
             chosen = zip(groups, [each[rank] if rank < len(each) else each[0] for each in options], strict=True)
             launches = [*map(_Launch, products), *(_Launch(row_kernel(graph, *pair), *pair) for pair in chosen)]
-            yield [launches[at] for at in launch_order([each.kernel for each in launches])]
+            yield _to_and_fro(graph, [launches[at] for at in launch_order([each.kernel for each in launches])])
+
+
+def _to_and_fro(graph: Graph, launches: list[_Launch]) -> list[_Launch]:
+    """A launch that reads a large tensor again goes backwards, and so starts with what is still in L2."""
+    recent: set[Node] = set()
+    for at, each in enumerate(launches):
+        touched = (*each.kernel.reads, *each.kernel.writes)
+        large = {node for node in touched if graph.size(node.shape) * node.dtype.size >= SMALLEST_EVICTED}
+        group, tiling = each.group, each.tiling
+        if large & recent and group and tiling and not (group.transposed or group.blocks):
+            tiling = replace(tiling, tunables={**tiling.tunables, "backwards": [True, False]})
+            launches[at], recent = _Launch(row_kernel(graph, group, tiling), group, tiling), set()
+        else:
+            recent = large or recent
+    return launches
 
 
 def _with_updates(graph: Graph, launches: list[_Launch], target: Target) -> tuple[list[_Launch], dict[str, Node]]:

@@ -35,6 +35,8 @@ class Digit:
     source: Variable | Index
     divisor: Size
     extent: Size | None
+    is_padded: bool = False
+    """Wherever the `%` changes it, padding is used in place of the element."""
 
     @property
     def wraps(self) -> bool:
@@ -94,7 +96,7 @@ class Index:
             elif digit and fits and _can_split(digit, fits):
                 above = digit.extent and quotient(digit.extent, fits)
                 high.append((Digit(digit.source, digit.divisor * fits, above), 1))
-                low.append((Digit(digit.source, digit.divisor, fits), stride))
+                low.append((digit if above == 1 else Digit(digit.source, digit.divisor, fits), stride))
             else:
                 low.append((digit, stride))
         rest = Index.of(low)
@@ -112,6 +114,13 @@ class Index:
             else:
                 total += Index(((digit, stride),))
         return total
+
+    def into_padding(self) -> Index:
+        """Without the remainders that only keep it inside a padded tensor."""
+        return Index.of(
+            (Digit(digit.source, 1, None) if digit and digit.is_padded else digit, stride)
+            for digit, stride in self.terms
+        )
 
     def within(self, start: Size, stop: Size) -> bool:
         """Whether it is always in this range."""

@@ -18,7 +18,7 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from cake.frontends import graph as g
 from cake.frontends.formulas import computed_as
 from cake.frontends.graph import Node
-from cake.frontends.indexing import Index, Variable, flatten, through_view, unflatten
+from cake.frontends.indexing import Digit, Index, Variable, flatten, through_view, unflatten
 from cake.frontends.intervals import as_i32, narrowed
 from cake.frontends.sizes import Size, factor_of, numel
 from cake.ir.dtypes import boolean, f32, i32
@@ -104,12 +104,14 @@ class Lowering:
 
     def _cat(self, node: Node, offset: Index) -> Node:
         at, axis, start = unflatten(offset, node.shape), node.detail, 0
-        position, pieces = at[axis], []
+        position, pieces, is_padding = at[axis], [], sum(piece.op != "constant" for piece in node.inputs) == 1
         for piece in node.inputs:
             stop = start + factor_of(piece.shape[axis])
             if not (position.within(-1 << 40, start) or position.within(stop, 1 << 40)):
                 # The remainder keeps the load inside the piece where another piece is chosen.
                 at[axis] = divmod(position + -start, stop - start)[1]
+                if is_padding and not at[axis].is_plain and not (position + -start).within(0, stop - start):
+                    at[axis] = Index.of([(Digit(position + -start, 1, stop - start, is_padded=True), 1)])
                 pieces.append((stop, self(piece, flatten(at, piece.shape))))
             start = stop
         value = pieces[-1][1] if pieces else g.constant(0, (), node.dtype)

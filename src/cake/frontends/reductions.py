@@ -186,6 +186,8 @@ class Reductions:
             return self._position_in_parts(node)
         if not names_of(_length(node)) and self.graph.size(_length(node)) <= self._longest_unrolled(node):
             return _unrolled(node)
+        if source.op == "windows" and axes[1:] and self.graph.size(source.shape[axes[-1]]) <= LARGEST_UNROLLED:
+            return g.reduce(kind, _unrolled(g.reduce(kind, source, axes[-1:])), axes[:-1])  # A line at a time.
         if self._gathers_beside_statistics(node):
             self.kept[scratch := g.buffer("terms", source.shape, computed_as(source.dtype))] = source
             return g.cast(g.reduce(kind, scratch, axes), node.dtype)

@@ -13,6 +13,7 @@ from cake.frontends.accesses import (
     Access,
     Vector,
     accesses,
+    coordinates,
     holds_through_runs,
     pattern,
     slab_tensors,
@@ -22,6 +23,7 @@ from cake.frontends.accesses import (
     vectors,
     view_for,
     width,
+    windows,
 )
 from cake.frontends.formulas import Formulas, computed_as, converted, filled, widened
 from cake.frontends.graph import Graph, Node
@@ -119,7 +121,19 @@ class _Writer:
             found = vectors(group, self._irregular(along), along, how.run)
             uses = Counter(vector for picks in found.values() for vector, _ in picks)
             self.picks |= {load: picks for load, picks in found.items() if any(uses[vector] > 1 for vector, _ in picks)}
+        self._load_windows_whole()
         self.last_pass = True
+
+    def _load_windows_whole(self) -> None:
+        single = [load for along, how in self.widths.items() if how.run == 1 for load in self._irregular(along)]
+        for tensor in self.group.reads:
+            loads = [each for each in accesses(self.group) if each.tensor is tensor]
+            if not self.operands[tensor].written and set(loads) <= set(single) and (found := windows(loads)):
+                shape, picks = found
+                # A single line is better loaded in the aligned vectors that it has.
+                if picks[loads[0]][0][0].lines > 1 or self.picks.keys().isdisjoint(loads):
+                    self.operands[tensor] = replace(self.operands[tensor], shape=shape)
+                    self.picks |= picks
 
     def _irregular(self, along: Variable) -> list[Access]:
         """The loads that may share vectors: their runs are neither one vector of their own nor one repeated element."""
@@ -182,7 +196,7 @@ class _Writer:
         elif tiling.held and "runs" in tiling.tunables:
             along = max(group.columns, key=lambda each: self.graph.size(each.extent))
             parts = f", parts=cake.cdiv({along.extent}, lanes * runs * {self.widths[along].run})"
-        parts += ", threads=threads" * ("threads" in tiling.tunables)
+        parts += "".join(f", {name}={name}" for name in ("threads", "backwards") if name in tiling.tunables)
         return f"Rows({group.row.extent}, lanes=lanes{parts}{f', blocks={group.blocks}' * bool(group.blocks)})"
 
     def _span_arguments(self, along: Variable) -> str:
@@ -282,7 +296,9 @@ class _Writer:
         if whole and "rows_ahead" in self.tiling.tunables:
             with self.body.block("if rows_ahead"):
                 for name in whole:
-                    self.body.line(f"rows.prefetch({name}, row + rows_ahead)")
+                    self.body.line(
+                        f"rows.prefetch({name}, row {'-' if 'backwards' in self.tiling.tunables else '+'} rows_ahead)"
+                    )
 
     def _declare(self, state: Node, per_element_of: Variable | None) -> None:
         kind, hint = _ACCUMULATORS[state.detail[0]]
@@ -353,8 +369,9 @@ class _Writer:
         operand = self.operands[access.tensor]
         for vector, _ in self.picks[access]:
             if vector not in self.vectors:
-                at = tuple_text(text_of(index, self._namer(None)) for index in unflatten(vector.start, operand.shape))
-                text = f"{span}.vector({operand.name}, lambda col: {at}, {vector.width})"
+                at = tuple_text(text_of(index, self._namer(None)) for index in coordinates(vector.start, operand.shape))
+                lines = f", lines={vector.lines}" * (vector.lines > 1)
+                text = f"{span}.vector({operand.name}, lambda col: {at}, {vector.width}{lines})"
                 self.vectors[vector] = self.body.let(f"{operand.name}_near", text)
         elements = [
             text

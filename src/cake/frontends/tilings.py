@@ -53,6 +53,8 @@ def _through_slabs(graph: Graph, group: Group) -> list[Tiling]:
     tensors = slab_tensors(graph, group)
     if not tensors or graph.size(tensors[0].shape) < SMALLEST_FOR_SLABS:
         return []
+    if len(heavy(graph, group, group.columns[0])) > 3 * len(tensors):  # The few lanes of a row would gather the rest.
+        return []
     length, read = graph.size(group.columns[0].extent), sum(tensor in group.reads for tensor in tensors)
     fewest = _power_of_two(-(-length * max(read, 1) // 32))
     row_bytes = length * sum(tensor.dtype.size for tensor in tensors)

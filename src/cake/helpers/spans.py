@@ -77,9 +77,10 @@ class Span:
         values = [tensor.load(at=at(each.col), mask=each.inside) for each in self.runs]
         return self._assembled([value for value in map(_widened, values) for _ in range(self.run)])
 
-    def vector(self, tensor: Tensor, at: At, width: int) -> list[Sequence[Scalar]]:
-        """For strides, reversals and windows: `width` elements from `at(col)` on, each with a value for each run."""
-        layout = private(width) if width > 1 else None
+    def vector(self, tensor: Tensor, at: At, width: int, lines: int = 1) -> list[Sequence[Scalar]]:
+        """For strides, reversals and windows: `width` elements of `lines` lines from `at(col)` on, each with a value
+        for each run."""
+        layout = private(width, lines) if width * lines > 1 else None
         loaded = [_widened(tensor.load(layout, at=at(each.col), mask=each.inside)) for each in self.runs]
         return list(zip(*(each.regs if layout else [each] for each in loaded), strict=True))
 

@@ -13,6 +13,8 @@ from cake.frontends.sizes import factor_of, numel
 from cake.ir.dtypes import bf16, f16, f32
 
 NARROWEST_PART = 64
+FEWEST_TERMS = 9
+"""A shorter sum leaves most of a tensor core's instruction empty."""
 
 
 def prepared(graph: Graph) -> Graph:
@@ -52,13 +54,13 @@ def _by_largest(node: Node) -> Node:
     return node
 
 
-def vector_products_as_sums(graph: Graph) -> Graph | None:
-    """Another form for products with one row or one column, if there are any: memory limits them, not arithmetic."""
+def thin_products_as_sums(graph: Graph) -> Graph | None:
+    """Another form for any products with one row, one column or a few terms: memory limits them, not arithmetic."""
 
-    def has_vector(node: Node) -> bool:
-        return node.op == "product" and 1 in node.shape[-2:]
+    def is_thin(node: Node) -> bool:
+        return node.op == "product" and (1 in node.shape[-2:] or node.inputs[0].shape[-1] in range(FEWEST_TERMS))
 
-    return without_tensor_cores(graph, has_vector) if any(map(has_vector, graph.nodes)) else None
+    return without_tensor_cores(graph, is_thin) if any(map(is_thin, graph.nodes)) else None
 
 
 def without_tensor_cores(graph: Graph, is_chosen: Callable[[Node], bool]) -> Graph:
