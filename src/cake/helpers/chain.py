@@ -76,7 +76,7 @@ class ProductChain:
         overlap: bool = False,
     ) -> None:
         cake.require(not overlap or diagonals[0] is None, "`overlap` needs every row to start at the first chunk")
-        self._sizes, self._chunk, self._diagonals, self._overlap = sizes, chunk, diagonals, overlap
+        self._sizes, self._chunk, self._diagonals, self._overlap = sizes, chunk or 0, diagonals, overlap
         self._owed: _Owed | None = None
         self._widths = {
             letter: chunk if chunk and letter == "n" else padded_width(int(sizes[letter])) for letter in columns
@@ -158,9 +158,9 @@ class ProductChain:
         with self._loader, cake.leader():
             for loaded in self._with_period("never"):
                 operand, slot = loaded.operand, loaded.ring.acquire()
-                for number in range(self._chunks_of(operand)):
-                    at, axes = operand.at({**origin, "n": number * (self._chunk or 0)}), operand.stored(*loaded.letters)
-                    loaded.buffer[number].tma_load(operand.tensor, at, axes=axes, done=slot.full)
+                for stage in range(self._chunks_of(operand)):
+                    at, axes = operand.at({**origin, "n": stage * self._chunk}), operand.stored(*loaded.letters)
+                    loaded.buffer[stage].tma_load(operand.tensor, at, axes=axes, done=slot.full)
                 loaded.ring.commit(slot)
             for tile in places():
                 for loaded in self._with_period("rows"):
