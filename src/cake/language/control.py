@@ -65,6 +65,11 @@ class Range:
     def __bool__(self) -> bool:
         return True
 
+    def before(self, stop: Index) -> Range:
+        """The same loop, which also ends at `stop`. A persistent one may thus end where its data does."""
+        start, own_stop, step = self._bounds
+        return Range(start, apply("min", own_stop, as_expr(stop)), step, self._unroll)
+
     def __iter__(self) -> Iterator[Any]:
         tracer.check_in_scope(self._bounds)
         index = tracer.new_value(i32, hint=tracer.name_hint("index"))

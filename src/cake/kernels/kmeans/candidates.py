@@ -10,8 +10,7 @@ from dataclasses import dataclass
 
 import cake
 from cake import Index, Layout, Scalar, Tensor, Tile, f32, i32, u32
-from cake.kernels.kmeans.doubts import summation_error
-from cake.kernels.kmeans.exact import Values
+from cake.kernels.kmeans.exact import Values, summation_error
 from cake.kernels.kmeans.rounding import LONGEST, underflow
 from cake.kernels.kmeans.subsets import Among, Listed
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import cake
 from cake import Index, Layout, Registers, Scalar, Tensor, Tile, f32, i32
 from cake.helpers.argmax import KeepingArgmax
-from cake.kernels.kmeans.exact import Values, distances, nearest_by_warp
+from cake.kernels.kmeans.exact import Values, distances, nearest_by_warp, summation_error
 from cake.kernels.kmeans.rivals import Rivals, Shortlist, nearest_listed
 from cake.kernels.kmeans.second_search import search_again
 from cake.kernels.kmeans.subsets import Among, Listed
@@ -49,16 +49,6 @@ def skipped_together(doubtful: Tensor | None, *tensors: Tensor) -> None:
         cake.assume_written(tensor, "the launches that write and read it either all run, or all skip their work")
 
 
-def summation_error(d: Index) -> Scalar:
-    """What a tensor core's truncation may add to a score of `d` terms, relative to the rows' squared length.
-
-    From Hopper on it truncates once for every 16 terms. Ampere and Ada do so for every 8, and keep one bit fewer of
-    each. Eight more units cover the norms.
-    """
-    d = cake.var(d) if isinstance(d, int) else d
-    return (d // (16 if cake.target().capability >= (9, 0) else 4) + 8).to(f32) * 2.0**-23
-
-
 def uncertainty(square: Values, d: Index, metric: str) -> tuple[Values, Values]:
     """For a point of this squared norm: what rounding may add to a score, and from which score on that matters."""
     error = summation_error(d)
@@ -91,9 +81,9 @@ def settle(
             count = cake.minimum(own * own * own, MOST_SETTLED + 1)
             earlier = cake.shuffle(doubtful.counts.atomic("add", count, at=0, mask=first_lane, fetch=True), lane=0)
             pending.set(cake.where(earlier + count > MOST_SETTLED, 0, pending))
-        is_sparse = cake.var(True)
+        is_sparse, sift = cake.var(True), metric == "l2" and doubtful is None  # Else the screen takes tight clusters.
         for _ in cake.repeat_while(lambda: (pending != 0) & is_sparse):
-            found, served = search_again(x, centroids, span, batch, pending, (row, label, floor), metric)
+            found, served = search_again(x, centroids, span, batch, pending, (row, label, floor), metric, sift)
             label.set(found)
             pending.set(pending & ~served)
             is_sparse.set(served != 0)

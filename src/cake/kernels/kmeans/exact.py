@@ -30,6 +30,16 @@ def widened(value: Values, dtype: DType) -> Values:
     return value.to(real_type(value.dtype) if value.dtype.is_float else dtype).to(dtype)
 
 
+def summation_error(d: Index) -> Scalar:
+    """What a tensor core's truncation may add to a score of `d` terms, relative to the rows' squared length.
+
+    From Hopper on it truncates once for every 16 terms. Ampere and Ada do so for every 8, and keep one bit fewer of
+    each. Eight more units cover the norms.
+    """
+    d = cake.var(d) if isinstance(d, int) else d
+    return (d // (16 if cake.target().capability >= (9, 0) else 4) + 8).to(f32) * 2.0**-23
+
+
 def distances(
     x: Tensor,
     others: Tensor,

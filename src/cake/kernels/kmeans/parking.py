@@ -12,7 +12,7 @@ from cake import InOut, Out, Scalar, Tensor, f32, f64, i32
 from cake.helpers.portable import EVERY_TARGET, follow_previous_launch
 from cake.kernels.kmeans.doubts import MOST_SETTLED
 from cake.kernels.kmeans.exact import Centre, Point, distances
-from cake.kernels.kmeans.scan import BlockScan, own_run
+from cake.kernels.kmeans.scan import BlockScan, Counter, own_share
 from cake.kernels.kmeans.subsets import Listed
 
 N, K, D = cake.dims("N K D")
@@ -56,13 +56,13 @@ def park(
         done, wasted = history[ASSIGNS], history[WASTED]
 
         def is_still(cluster: Scalar) -> Scalar:
-            return (done > 0) & (shifts[0, cluster] == 0) & (cluster > 0)  # The active side is never empty.
+            return (done > 0) & (shifts[0, cluster] == 0) & (cluster > 0) & (cluster < k)  # One always stays active.
 
         def cost(count: Scalar) -> Scalar:
             return cake.cdiv(count, width) * width
 
         own_still, own_kept = cake.var(0), cake.var(0)
-        for cluster in own_run(team, k):
+        for cluster in own_share(team, k):
             own_still += is_still(cluster).to(i32)
             own_kept += (is_still(cluster) & (is_parked[cluster] != 0)).to(i32)
         (still_before, still), (kept_before, kept) = scans[0](own_still), scans[1](own_kept)
@@ -71,11 +71,12 @@ def park(
         price = cost(still) + overhead - saving
         repays = saving.to(f32) * (assigns - done - 1).to(f32) > price.to(f32)
         parks = cake.var(repays & (wasted + saving >= price))
-        place, parked = cake.var(cake.where(parks, still_before, kept_before)), cake.where(parks, still, kept)
-        for cluster in own_run(team, k):
-            side = (is_still(cluster) & (parks | (is_parked[cluster] != 0))).to(i32)
-            is_parked[cluster], members[side, cake.where(side == PARKED, place, cluster - place)] = side, cluster
-            place += side
+        count_parked, parked = Counter(cake.where(parks, still_before, kept_before)), cake.where(parks, still, kept)
+        for cluster in own_share(team, k):
+            stays = is_still(cluster) & (parks | (is_parked[cluster] != 0))
+            place, side = count_parked(stays), stays.to(i32)
+            is_parked[cluster] = side
+            members.store(cluster, at=(side, cake.where(stays, place, cluster - place)), mask=cluster < k)
         with cake.leader():
             for side, count in enumerate((k - parked, parked)):
                 counts.store(cake.full(i32, cake.private(4), count), at=(side, 0))

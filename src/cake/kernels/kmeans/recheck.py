@@ -6,8 +6,8 @@ import cake
 from cake import InOut, Scalar, Strided, Tensor, Tile, f32, f64, i32, tf32, u32
 from cake.helpers.portable import EVERY_TARGET, follow_previous_launch
 from cake.kernels.kmeans.doubt_groups import GROUP, ROUND, DoubtGroup, collect_doubts
-from cake.kernels.kmeans.doubts import summation_error, when_given_up
-from cake.kernels.kmeans.exact import Centre, Nearest, Point, require_whole_vectors, widened
+from cake.kernels.kmeans.doubts import when_given_up
+from cake.kernels.kmeans.exact import Centre, Nearest, Point, require_whole_vectors, summation_error, widened
 from cake.kernels.kmeans.subsets import searched
 
 B, N, K, D, TILES, SLOTS = cake.dims("B N K D T S")

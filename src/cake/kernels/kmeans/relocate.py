@@ -10,7 +10,7 @@ import cake
 from cake import DType, Index, InOut, Role, Scalar, Tensor, Tile, f64, i32
 from cake.helpers.portable import EVERY_TARGET, follow_previous_launch
 from cake.kernels.kmeans.exact import Point, Real, Values, weight_of, widened
-from cake.kernels.kmeans.scan import BlockScan, own_run
+from cake.kernels.kmeans.scan import BlockScan, Counter, own_share
 
 B, N, K, D, SEGMENTS = cake.dims("B N K D S")
 THREADS, LOADS, MOVES = 512, 16, 4
@@ -90,7 +90,7 @@ class Ranking:
 
 
 class EmptyClusters:
-    """Each thread looks after a run of clusters, and knows how many empty ones come before it."""
+    """Each warp looks after a run of clusters, and knows how many empty ones come before it."""
 
     def __init__(self, team: Role, starts: Tensor) -> None:
         self._team, self._starts, self._scan = team, starts, BlockScan(team)
@@ -104,15 +104,15 @@ class EmptyClusters:
 
     def write(self, batch: Index, first: Scalar, out: cake.View) -> None:
         """Those from number `first` on, as far as they fit."""
-        place = cake.var(self._before - first)
+        count_empty = Counter(self._before - first)
         for cluster, is_empty in self._own(batch):
+            place = count_empty(is_empty)
             with cake.when(is_empty & (place >= 0) & (place < THREADS)):
                 out[cake.assume_distinct(place, "each empty cluster has its own number")] = cluster
-            place += is_empty.to(i32)
 
     def _own(self, batch: Index) -> Iterator[tuple[Scalar, Scalar]]:
-        for cluster in own_run(self._team, self._starts.shape[1] - 1):
-            yield cluster, self._starts[batch, cluster] == self._starts[batch, cluster + 1]
+        for cluster in own_share(self._team, k := self._starts.shape[1] - 1):
+            yield cluster, (cluster < k) & (self._starts[batch, cluster] == self._starts[batch, cluster + 1])
 
 
 @cake.schedule(target=EVERY_TARGET, name="kmeans-relocate", static=[D], dependent=True)
@@ -166,6 +166,9 @@ def relocate_empty(
                 with cake.when((cake.thread() < found) & (rank >= 0) & (rank < cake.minimum(count, THREADS))):
                     points[cake.assume_distinct(rank, "points are distinct, so their ranks are too")] = point
                     distances[batch, point] = 0
+                    labels.prefetch((batch, point))  # Else each few moves wait for DRAM.
+                    for col in cake.range(0, d, 128 // x.dtype.size):
+                        x.prefetch((batch, point, col))
                 empty.write(batch, served, clusters)
                 team.sync()
                 move(count)

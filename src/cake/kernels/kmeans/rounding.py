@@ -12,7 +12,7 @@ from cake import Index, InOut, Out, Scalar, Strided, Tensor, Tile, f16, f32, i32
 from cake.helpers.portable import EVERY_TARGET, follow_previous_launch
 from cake.kernels.kmeans.doubts import skipped_together, when_given_up
 from cake.kernels.kmeans.exact import Centre, Point, require_whole_vectors
-from cake.kernels.kmeans.subsets import Listed, searched, when_listed
+from cake.kernels.kmeans.subsets import Listed, searched, up_to_last_listed, when_listed
 
 B, N, K, D, P, PADDED = cake.dims("B N K D P Q")
 SAMPLES = 27
@@ -148,7 +148,7 @@ def round_points(
     tiles = cake.persistent(batches * per_batch)
     follow_previous_launch()
     with team, when_given_up(doubtful, just_now=True):
-        for tile in tiles:
+        for tile in up_to_last_listed(tiles, listed, 32):
             batch, place = tile // per_batch, tile % per_batch * 32 + cake.thread() // 8
             with when_listed(listed, batch, tile % per_batch * 32):
                 row = listed.point(batch, place) if listed else place
@@ -162,7 +162,7 @@ def underflow(d: Index) -> Scalar:
     return cake.sqrt(cake.var(d).to(f32)) * 2.0**-25
 
 
-@cake.schedule(target=EVERY_TARGET, name="kmeans-round-centroids", dependent=True)
+@cake.schedule(target=EVERY_TARGET, name="kmeans-round-centroids", dependent=True, blocks_per_sm=4)
 def round_centroids(
     centroids: Strided[Tensor[Centre, B, K, D]],
     origin: Tensor[f32, B, D],
@@ -184,17 +184,20 @@ def round_centroids(
     cake.require((rounded.shape[2] % 8 == 0) & (bias.shape[1] % GROUP == 0), "rows and biases must be padded")
     if aligned:
         require_whole_vectors(centroids)
-    blocks = bias.shape[1] // 8
-    block = cake.grid(batches * blocks)
+    per_batch = bias.shape[1] // 8
+    tiles = cake.persistent(batches * per_batch)
     follow_previous_launch()
     with team, when_given_up(doubtful):
-        batch, row, k = block // blocks, block % blocks * 8 + cake.warp(), searched(count, k)
-        square, moved = round_row(centroids, origin, scale, rounded, (batch, row, row), 32, metric)
-        usable, length = (row < k) & (square < math.inf), cake.sqrt(square)
-        share = cake.where(usable & (square > 0), cake.maximum(moved - underflow(rounded.shape[2]), 0) / length, 0)
-        with cake.leader("warp"):
-            bias[batch, row] = cake.where(usable, 0.0 if metric == "dot" else -0.5 * square, -math.inf)
-            for nth, value in enumerate((length.bitcast(i32), share.bitcast(i32))):
-                # Few centroids raise a limit, and atomics on one address would queue.
-                rises = value > limits.load(at=(batch, nth), order="relaxed")
-                limits.atomic("max", value, at=(batch, nth), mask=rises & (row < k))
+        k = searched(count, k)
+        for tile in tiles:
+            batch, row = tile // per_batch, tile % per_batch * 8 + cake.warp()
+            square, moved = round_row(centroids, origin, scale, rounded, (batch, row, row), 32, metric)
+            usable, length = (row < k) & (square < math.inf), cake.sqrt(square)
+            moved = cake.maximum(moved - underflow(rounded.shape[2]), 0)
+            share = cake.where(usable & (square > 0), moved / length, 0)
+            with cake.leader("warp"):
+                bias[batch, row] = cake.where(usable, 0.0 if metric == "dot" else -0.5 * square, -math.inf)
+                for nth, value in enumerate((length.bitcast(i32), share.bitcast(i32))):
+                    # Few centroids raise a limit, and atomics on one address would queue.
+                    rises = value > limits.load(at=(batch, nth), order="relaxed")
+                    limits.atomic("max", value, at=(batch, nth), mask=rises & (row < k))

@@ -1,13 +1,16 @@
 """Numbering the clusters that have some property, in order, by one CTA."""
 
+from collections.abc import Iterator
+
 import cake
-from cake import Index, Range, Role, Scalar, i32
+from cake import Index, Role, Scalar, i32
 
 
-def own_run(team: Role, k: Index) -> Range:
-    """A loop over this thread's share of `k` clusters, which are adjacent."""
-    first = cake.thread() * cake.cdiv(k, team.threads)
-    return cake.range(first, cake.minimum(first + cake.cdiv(k, team.threads), k), unroll=4)
+def own_share(team: Role, k: Index) -> Iterator[Scalar]:
+    """A run-time loop over this warp's adjacent clusters, 32 at a time. The last lanes may get `k` or more."""
+    length = 32 * cake.cdiv(k, team.threads)
+    for first in cake.range(cake.warp() * length, cake.minimum(cake.warp() * length + length, k), 32, unroll=4):
+        yield first + cake.lane()
 
 
 class BlockScan:
@@ -17,14 +20,24 @@ class BlockScan:
         self._team, self._by_warp = team, cake.shared(i32, team.warps)
 
     def __call__(self, own: Scalar) -> tuple[Scalar, Scalar]:
-        """The sum over the earlier threads, and over all."""
-        through = cake.warp_scan("add", own)
-        with cake.when(cake.lane() == 31):
-            self._by_warp[cake.warp()] = through
+        """The sum over the threads of the earlier warps, and over all."""
+        of_warp = cake.warp_reduce("add", own)
+        with cake.leader("warp"):
+            self._by_warp[cake.warp()] = of_warp
         self._team.sync()
-        before, total = cake.var(through - own), cake.var(0)
-        for warp in range(self._team.warps):
-            of_warp = self._by_warp[warp]
-            before += cake.where(warp < cake.warp(), of_warp, 0)
-            total += of_warp
-        return before, total
+        sums = self._by_warp.load(cake.private(self._team.warps))
+        earlier = cake.where(cake.col_index(sums.layout) < cake.warp(), sums, 0)
+        return earlier.sum(axis=1).regs[0], sums.sum(axis=1).regs[0]
+
+
+class Counter:
+    """Numbers a warp's chosen lanes in order, from `first` and on from one call to the next."""
+
+    def __init__(self, first: Scalar) -> None:
+        self._next = cake.var(first)
+
+    def __call__(self, is_chosen: Scalar) -> Scalar:
+        chosen = cake.ballot(is_chosen).bitcast(i32)
+        number = self._next + cake.popcount(chosen & ((1 << cake.lane()) - 1))
+        self._next += cake.popcount(chosen)
+        return number

@@ -11,7 +11,7 @@ from cake.kernels.kmeans.doubts import skipped_together, when_given_up
 from cake.kernels.kmeans.exact import Centre, Point
 from cake.kernels.kmeans.recheck import recheck_doubts
 from cake.kernels.kmeans.rounding import GROUP, choose_frame, round_centroids, round_points
-from cake.kernels.kmeans.subsets import Among, Listed, searched, when_listed
+from cake.kernels.kmeans.subsets import Among, Listed, searched, up_to_last_listed, when_listed
 
 B, N, K, D, P, PADDED, TILES = cake.dims("B N K D P Q T")
 EXAMPLE = {"B": 1, "N": 1 << 20, "K": 1024, "D": 128}
@@ -68,6 +68,7 @@ def screen_wgmma(
     turns, per_batch = PingPong(search, take_turns and resident > 0), cake.cdiv(n, points * blocks)
     tiles, chunks = cake.persistent(batches * per_batch), [0] if resident else cake.range(0, d, depth)
     follow_previous_launch()
+    tiles = up_to_last_listed(tiles, listed, points * blocks)
     groups = cake.range(0, searched(among and among.centroids, k), width)
     skipped_together(doubtful, centroids, bias, masks, labels, groups_in_doubt)
     _written_for(listed, among, masks, labels)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import accumulate
 
 import cake
-from cake import Index, InOut, Out, Scalar, Tensor, Tile, View, i32
+from cake import Index, InOut, Out, Scalar, Tensor, Tile, i32
 from cake.helpers.portable import EVERY_TARGET, follow_previous_launch
 from cake.kernels.kmeans.exact import Real
 
@@ -44,11 +44,6 @@ def chunk_labels(
             found.set(found.relabel(layout, [*range(1, layout.slots), 0]))
 
 
-def tally(counters: View, index: Scalar) -> None:
-    with cake.when((index >= 0) & (index < counters.shape[1])):
-        counters.atomic("add", 1, at=index)
-
-
 @cake.schedule(target=EVERY_TARGET, name="kmeans-count", dependent=True)
 def count_members(
     labels: Tensor[i32, B, N],
@@ -67,7 +62,8 @@ def count_members(
         cake.sync_warp()
         follow_previous_launch()
         for _, label in chunk_labels(labels, weights, batch, chunk, counts.shape[1]):
-            tally(counters, label - lowest)
+            with cake.when(((index := label - lowest) >= 0) & (index < 1 << bits)):
+                counters.atomic("add", 1, at=index)
         cake.sync_warp()
         counts.store(counters.load(layout), at=(batch, chunk, lowest))
         has_empty.store(0, at=batch, mask=(chunk == 0) & (lowest == 0) & (cake.lane() == 0))
@@ -111,18 +107,21 @@ def place_members(
     bits: int = 10,
 ) -> None:
     """Write the sorted list. The first chunk's warps also write where each cluster starts in it."""
-    team, next_place, k = cake.role("place", warps=1), cake.shared(i32, 1 << bits), offsets.shape[2]
+    team, k = cake.role("place", warps=1), offsets.shape[2]
+    next_place, lanes_with = cake.shared(i32, 1 << bits), cake.shared(i32, 1 << bits)
     batch, chunk, lowest = share_of_sort(offsets, bits)
     with team:
+        layout = cake.blocked(1, 1 << bits, across=32)
+        lanes_with.store(cake.zeros(i32, layout))
         follow_previous_launch()
-        next_place.store(offsets.load(cake.blocked(1, 1 << bits, across=32), at=(batch, chunk, lowest)))
+        next_place.store(offsets.load(layout, at=(batch, chunk, lowest)))
         earlier, size = cake.var(0), group_sizes[batch, lowest // 32 + cake.lane()]
         for group in cake.range(cake.lane(), lowest // 32, 32):
             earlier += group_sizes[batch, group]
         group_end = cake.warp_reduce("add", earlier) + cake.warp_scan("add", size)
         group_start = group_end - size
+        cake.sync_warp()
         with cake.when(chunk == 0):
-            cake.sync_warp()
             for first in cake.range(0, cake.minimum(k - lowest, 1 << bits), 32):
                 start = cake.shuffle(group_start, lane=first // 32) + next_place[(first + cake.lane()) % (1 << bits)]
                 starts.store(start, at=(batch, lowest + first + cake.lane()), mask=lowest + first + cake.lane() < k)
@@ -132,16 +131,18 @@ def place_members(
         for point, label in chunk_labels(labels, weights, batch, chunk, offsets.shape[1]):
             index = label - lowest
             mine = (index >= 0) & (index < 1 << bits) & (label < k)
-            twins = cake.ballot(mine) & ((1 << cake.lane()) - 1).bitcast(cake.u32)  # Earlier lanes with this label.
-            for bit in range(bits):
-                is_set = index & (1 << bit) != 0
-                twins = twins & cake.where(is_set, votes := cake.ballot(is_set), ~votes)
-            own = index % (1 << bits)
-            first = cake.shuffle(group_start, lane=own // 32) + cake.popcount(twins)
+            own, bit = index % (1 << bits), 1 << cake.lane()
+            with cake.when(mine):
+                lanes_with.atomic("or", bit, at=own)
             cake.sync_warp()
-            order.store(point, at=(batch, first + next_place[own]), mask=mine)
+            twins = lanes_with[own]
+            place = next_place[own] + cake.popcount(twins & (bit - 1))
+            order.store(point, at=(batch, cake.shuffle(group_start, lane=own // 32) + place), mask=mine)
             cake.sync_warp()
-            tally(next_place, index)
+            with cake.when(mine & (twins & -bit == bit)):
+                last = cake.assume_distinct(own, "one lane is the last with its label")
+                next_place[last], lanes_with[last] = place + 1, 0
+            cake.sync_warp()
 
 
 def sort_by_label(

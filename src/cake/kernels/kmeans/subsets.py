@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import cake
-from cake import Index, Scalar, Tensor, i32
+from cake import Index, Range, Scalar, Tensor, i32
 
 
 class Listed(NamedTuple):
@@ -35,6 +35,14 @@ class Listed(NamedTuple):
 
 def when_listed(listed: Listed | None, batch: Index, place: Index) -> AbstractContextManager[None]:
     return nullcontext() if listed is None else cake.when(place < listed.length(batch))
+
+
+def up_to_last_listed(tiles: Range, listed: Listed | None, points: int) -> Range:
+    """A loop over each batch's tiles of so many places. It keeps the first, and ends with the last batch's list."""
+    if listed is None:
+        return tiles
+    last, n = listed.tensor.shape[0] - 1, listed.tensor.shape[1] - 1
+    return tiles.before(cake.maximum(last * cake.cdiv(n, points) + cake.cdiv(listed.length(last), points), 1))
 
 
 class Among(NamedTuple):
