@@ -150,7 +150,7 @@ def test_a_long_fit_from_random_centroids_is_the_same_with_and_without_parking(n
 
 
 @pytest.mark.parametrize(("n", "k"), [(2048, 4096), (16384, 1024), (70000, 512), (300000, 1024)])
-@pytest.mark.parametrize(("sites", "spread"), [(24, 0.02), (300, 0.002), (2, 0.001)])
+@pytest.mark.parametrize(("sites", "spread"), [(24, 0.02), (300, 0.002), (2, 0.001), (7, 0), (3, 0.005)])
 def test_16_bit_points_with_few_or_many_rivals(n, k, sites, spread):
     x, centroids = (normal(sites, 128)[torch.arange(rows) % sites] + spread * normal(rows, 128) for rows in (n, k))
     assert_nearest(kmeans_assign(x, centroids), x, centroids)

@@ -25,9 +25,9 @@ class BlockScan:
         with cake.leader("warp"):
             self._by_warp[cake.warp()] = of_warp
         self._team.sync()
-        sums = self._by_warp.load(cake.private(self._team.warps))
-        earlier = cake.where(cake.col_index(sums.layout) < cake.warp(), sums, 0)
-        return earlier.sum(axis=1).regs[0], sums.sum(axis=1).regs[0]
+        sums = [self._by_warp[warp] for warp in range(self._team.warps)]
+        earlier = [cake.where(warp < cake.warp(), each, 0) for warp, each in enumerate(sums)]
+        return sum(earlier[1:], earlier[0]), sum(sums[1:], sums[0])
 
 
 class Counter:
