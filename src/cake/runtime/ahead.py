@@ -11,8 +11,7 @@ from typing import Any, TypeVar
 from cake.runtime.compiler import Compiled, compile_program
 from cake.runtime.device import chosen_device
 from cake.runtime.executable import RECORDING, Executable, locate
-from cake.runtime.kinds import fingerprint
-from cake.runtime.schedule import Rehearsal, Schedule
+from cake.runtime.schedule import Rehearsal, Schedule, planner_key
 
 Size = TypeVar("Size")
 
@@ -27,7 +26,7 @@ def compile_ahead(call: Callable[[Size], object], sizes: Iterable[Size]) -> int:
     needed: list[Size] = []
 
     def start_compiling(schedule: Schedule, arguments: Sequence[Any], parameters: dict[str, Any]) -> None:
-        if (form := (schedule, schedule._form(*fingerprint(arguments)[:2], parameters))) not in seen:
+        if (form := (schedule, planner_key(schedule._fingerprint(arguments)[0], parameters))) not in seen:
             seen.add(form)
             needed.append(size)
             if (executable := schedule.executable(*arguments, **parameters)) not in compiling:

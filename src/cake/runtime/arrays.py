@@ -63,37 +63,36 @@ ALIGNMENT = 16
 
 def check(**named: Any) -> None:
     """Raise unless all that are not None are arrays of one kind, on one device, and need no gradient."""
-    first, wanted = "", None
+    wanted = None
     for name, array in named.items():
         if array is None:
             continue
         kind = KINDS.get(type(array)) or kind_of(array, f"`{name}`")
-        if kind.needs_gradient(array):
+        if getattr(array, "requires_grad", False) and kind.needs_gradient(array):
             refuse_gradient(name, array)
-        place = kind, kind.gpu(array)
         if wanted is None:
-            first, wanted = name, place
-        elif place != wanted:
-            problem = ValueError if kind is wanted[0] else TypeError
-            raise problem(f"`{name}` is {describe_place(*place)}, but `{first}` is {describe_place(*wanted)}")
+            first, wanted, gpu = name, kind, kind.gpu(array)
+        elif kind.gpu(array) != gpu or kind is not wanted:
+            ours, theirs = describe_place(kind, kind.gpu(array)), describe_place(wanted, gpu)
+            raise (ValueError if kind is wanted else TypeError)(f"`{name}` is {ours}, but `{first}` is {theirs}")
 
 
 def expect(name: str, array: Any, shape: Sequence[int], *dtypes: DType) -> None:
     """Raise unless the array has this shape and one of these types."""
     if (found := dtype_of(array)) not in dtypes:
         raise TypeError(f"`{name}` must be {' or '.join(map(str, dtypes))}, not {found}")
-    if tuple(array.shape) != tuple(shape):
+    if array.shape != tuple(shape):
         raise ValueError(f"`{name}` must have shape {tuple(shape)}, not {tuple(array.shape)}")
 
 
 def empty(like: Any, shape: Sequence[int], dtype: DType | None = None) -> Any:
     """A contiguous array of the kind and on the device of `like`, and of its type unless `dtype` is given."""
-    return kind_of(like).empty(like, tuple(shape), dtype or dtype_of(like))
+    return KINDS[type(like)].empty(like, tuple(shape), dtype or dtype_of(like))
 
 
 def zeros(like: Any, shape: Sequence[int], dtype: DType | None = None) -> Any:
     array = empty(like, shape, dtype)
-    kind_of(array).zero(array)
+    KINDS[type(array)].zero(array)
     return array
 
 
@@ -106,20 +105,21 @@ def empty_aligned(like: Any, shape: Sequence[int], dtype: DType | None = None) -
 
 def strides(array: Any) -> tuple[int, ...]:
     """In elements."""
-    return kind_of(array).strides(array)
+    return KINDS[type(array)].strides(array)
 
 
 def on_gpu(array: Any) -> bool:
-    return kind_of(array).gpu(array) is not None
+    return KINDS[type(array)].gpu(array) is not None
 
 
 def is_contiguous(array: Any) -> bool:
-    return kind_of(array).is_contiguous(array)
+    return KINDS[type(array)].is_contiguous(array)
 
 
 def is_aligned(array: Any) -> bool:
     """Whether TMA can address it: adjacent elements in each row, and every row at a multiple of 16 bytes."""
-    *outer, last = steps = kind_of(array).strides(array)
+    kind = KINDS[type(array)]
+    *outer, last = steps = kind.strides(array)
     unit = ALIGNMENT // array.dtype.itemsize
     if last != 1 or math.gcd(*outer) % unit or min(steps) <= 0:
         # An axis of one element may have any stride.
@@ -128,7 +128,7 @@ def is_aligned(array: Any) -> bool:
             size > 1 and (step <= 0 or step % unit) for size, step in zip(sizes, outer, strict=True)
         ):
             return False
-    return starts_aligned(array)
+    return kind.address(array) % ALIGNMENT == 0 or kind.gpu(array) is None
 
 
 def contiguous(array: Any) -> Any:
@@ -165,12 +165,12 @@ def copy(array: Any) -> Any:
 
 def assign(array: Any, source: Any) -> None:
     """`array[...] = source`, for a source of any kind."""
-    kind_of(array).assign(array, convert(source, array))
+    KINDS[type(array)].assign(array, convert(source, array))
 
 
 def to_numpy(array: Any) -> np.ndarray:
     """A view of an array on the host. An array on a GPU is copied, which waits for the GPU."""
-    return kind_of(array).to_numpy(array)
+    return KINDS[type(array)].to_numpy(array)
 
 
 def convert(array: Any, like: Any) -> Any:
@@ -190,7 +190,7 @@ def resident(array: Any) -> Any:
 
 def sm_count(like: Any) -> int:
     """The multiprocessors of the GPU that would compute on `like`; in the simulator, those of an H100."""
-    gpu = kind_of(like).gpu(like)
+    gpu = KINDS[type(like)].gpu(like)
     if gpu is not None:
         return device_at(gpu).sm_count
     return current_device().sm_count if chosen_device() == "cuda" else TARGETS["sm_90a"].sm_count
@@ -200,7 +200,7 @@ def card_bytes(like: Any) -> int:
     """The memory of the GPU that would compute on `like`; in the simulator, that of an H100."""
     if chosen_device() == "sim":
         return 80 << 30
-    gpu = kind_of(like).gpu(like)
+    gpu = KINDS[type(like)].gpu(like)
     return (current_device() if gpu is None else device_at(gpu)).total_bytes
 
 
@@ -208,12 +208,12 @@ def target(like: Any) -> Target:
     """The chip that would compute on `like`; in the simulator, the one that CAKE_TARGET names, or else Hopper."""
     if chosen_device() == "sim":
         return TARGETS[simulated_target([*TARGETS], "cake.kernels")]
-    gpu = kind_of(like).gpu(like)
+    gpu = KINDS[type(like)].gpu(like)
     return (current_device() if gpu is None else device_at(gpu)).target
 
 
 def starts_aligned(array: Any) -> bool:
-    kind = kind_of(array)
+    kind = KINDS[type(array)]
     return kind.address(array) % ALIGNMENT == 0 or kind.gpu(array) is None
 
 

@@ -18,12 +18,13 @@ from cake.ir.program import Program
 from cake.ir.resources import Tensor
 from cake.runtime.compiler import Compiled, compile_program, require_well_formed
 from cake.runtime.device import chosen_device, current_device, device_at
-from cake.runtime.kinds import NUMPY, OWN, Kind, dtype_of, fingerprint, kind_of, mark_written
+from cake.runtime.fingerprint import fingerprint
+from cake.runtime.kinds import NUMPY, OWN, Kind, dtype_of, kind_of, mark_written
 from cake.runtime.memory import DeviceArray
 from cake.runtime.overlap import InPlace, Overlaps
 from cake.runtime.plan import Loaded, Runner
 
-Planner = Callable[[list[Any], list[Any]], Runner]
+Planner = Callable[[Sequence[Any], list[Any]], Runner]
 """It takes the geometry and the values of `fingerprint`."""
 PLANS_KEPT = 4096
 RECORDING: ContextVar[Any] = ContextVar("recording", default=None)
@@ -83,7 +84,7 @@ class Executable:
 
     def __call__(self, *arguments: Any) -> None:
         form, geometry, values = fingerprint(arguments)
-        runner = self._runners.get((*form, *geometry))
+        runner = self._runners.get((form, geometry))
         if runner and RECORDING.get() is None:
             runner(values)
         elif chosen_device() == "sim":
@@ -132,7 +133,7 @@ class Executable:
     def runner(self, arguments: Sequence[Any]) -> Runner:
         """For arrays on a GPU: a function that launches on the values of any arguments with this fingerprint."""
         planner, (form, geometry, values) = self.planner(arguments), fingerprint(arguments)
-        return self._runners.get(key := (*form, *geometry)) or remember(self._runners, key, planner(geometry, values))
+        return self._runners.get(key := (form, geometry)) or remember(self._runners, key, planner(geometry, values))
 
     def planner(self, arguments: Sequence[Any]) -> Planner:
         """What makes the runners for arguments that differ from these only in their shapes, strides and values."""
@@ -143,7 +144,7 @@ class Executable:
         sizing = [at for at, each in enumerate(declared) if isinstance(each, Symbol) and each in self._sizing_symbols]
         sizing_of = itemgetter(*sizing) if sizing else None
 
-        def plan(geometry: list[Any], values: list[Any]) -> Runner:
+        def plan(geometry: Sequence[Any], values: list[Any]) -> Runner:
             loaded = self._loaded.get(device.index)
             if loaded and (runner := loaded.plan(streams, geometry, values)):
                 return runner
@@ -155,7 +156,7 @@ class Executable:
         if not sizing_of:
             return plan
 
-        def run_by_scalars(plans: dict[Any, Runner], geometry: list[Any], values: list[Any]) -> None:
+        def run_by_scalars(plans: dict[Any, Runner], geometry: Sequence[Any], values: list[Any]) -> None:
             (plans.get(chosen := sizing_of(values)) or remember(plans, chosen, plan(geometry, values)))(values)
 
         return lambda geometry, values: partial(run_by_scalars, {sizing_of(values): plan(geometry, values)}, geometry)

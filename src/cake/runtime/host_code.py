@@ -70,6 +70,8 @@ class HostCode:
 
     def _applied(self, expr: Apply) -> str:
         op, operands = OPS[expr.op], [*map(self.value, expr.args)]
+        if op.name in _COMPARISONS and not _is_whole(expr.args[0]):
+            operands = [f"float({each})" for each in operands]  # NumPy's scalars are slow to compare.
         if op.name in _CHOICES:
             return self.local(_CHOICES[op.name].format(*operands))
         if op.name in ("floordiv", "mod"):
@@ -80,7 +82,7 @@ class HostCode:
         else:
             self.scope[f"_{op.name}"] = op.exact
             text = f" {op.symbol} ".join(operands) if op.name in _INFIX else f"_{op.name}({', '.join(operands)})"
-        if op.name in _STAY_IN_RANGE or (op.name in _COMPARISONS and _is_whole(expr.args[0])):
+        if op.name in _STAY_IN_RANGE or op.name in _COMPARISONS:
             return self.local(text)
         return self.local(f"bool({text})") if expr.dtype is boolean else self._wrapped(text, expr.dtype)
 

@@ -121,15 +121,8 @@ class TorchKind(Kind):
 
         self.torch = torch
         self.types: dict[DType, Any] = {}
-
-    def strides(self, array: Any) -> tuple[int, ...]:
-        return array.stride()
-
-    def address(self, array: Any) -> int:
-        return array.data_ptr()
-
-    def is_contiguous(self, array: Any) -> bool:
-        return array.is_contiguous()
+        tensor = torch.Tensor  # Its own methods, with no Python around them.
+        vars(self).update(strides=tensor.stride, address=tensor.data_ptr, is_contiguous=tensor.is_contiguous)
 
     def gpu(self, array: Any) -> int | None:
         if array.is_cuda:
@@ -234,9 +227,14 @@ class CupyKind(Kind):
         )
 
 
+class _Kinds(dict[type, Kind]):
+    def __missing__(self, cls: type) -> Kind:
+        return _learn(cls, "an argument")
+
+
 NUMPY, OWN = Kind(), OwnKind()
-KINDS: dict[type, Kind] = {np.ndarray: NUMPY, DeviceArray: OWN}
-"""Every class of array that has been seen."""
+KINDS = _Kinds({np.ndarray: NUMPY, DeviceArray: OWN})
+"""Every class of array that has been seen. Indexing learns a new one, or raises `TypeError`."""
 TORCH_CLASSES: set[type] = set()
 _LIBRARIES: dict[tuple[str, str], Callable[[], Kind]] = {
     ("numpy", "ndarray"): lambda: NUMPY,
@@ -286,32 +284,3 @@ def mark_written(arguments: Sequence[Any], places: Sequence[int]) -> None:
 def dtype_of(array: Any) -> DType:
     """Raises `TypeError` for a type that the IR lacks, or the other byte order."""
     return _DTYPES.get(array.dtype) or _DTYPES.setdefault(array.dtype, dtype_named(str(array.dtype)))
-
-
-def fingerprint(arguments: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
-    """The arguments' form, which chooses a program; their geometry, which chooses a plan; and their values.
-
-    The geometry has an array's shape and strides, a scalar's class, and None for what is absent. The values are the
-    addresses and scalars, which may change under one plan.
-    """
-    form: list[Any] = []
-    geometry: list[Any] = []
-    values: list[Any] = []
-    for item in arguments:
-        cls = type(item)
-        if cls in TORCH_CLASSES:
-            form.append((item.dtype, item.get_device(), item.requires_grad and KINDS[cls].needs_gradient(item)))
-            geometry.append((item.shape, item.stride()))
-            values.append(item.data_ptr())
-        elif item is None:
-            form.append(None)
-            geometry.append(None)
-        elif kind := KINDS.get(cls):
-            form.append((cls, item.dtype, kind.gpu(item)))
-            geometry.append((item.shape, kind.strides(item)))
-            values.append(kind.address(item))
-        else:
-            form.append(cls)
-            geometry.append(cls)
-            values.append(item)
-    return form, geometry, values

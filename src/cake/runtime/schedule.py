@@ -18,8 +18,9 @@ from cake.language.signature import dimensions_from
 from cake.runtime.compiler import compile_program
 from cake.runtime.device import chosen_device, current_device, device_at, simulated_target
 from cake.runtime.executable import RECORDING, Executable, Planner, locate, remember
+from cake.runtime.fingerprint import fingerprinter
 from cake.runtime.first_call import prove_once
-from cake.runtime.kinds import dtype_of, fingerprint, is_foreign, kind_of, mark_written
+from cake.runtime.kinds import dtype_of, is_foreign, kind_of, mark_written
 from cake.runtime.overlap import InPlace
 from cake.runtime.plan import Runner
 
@@ -50,7 +51,7 @@ class Schedule(Definition):
         self._proved: set[Executable] = set()
         self._runners: dict[Any, Runner] = {}
         self._planners: dict[Any, Planner] = {}
-        self._static_axes = [*self._axes_that_give(self.static)]
+        self._fingerprint = fingerprinter([*self._axes_that_give(self.static)])
 
     def __repr__(self) -> str:
         return f"<{'program' if self.is_program else 'schedule'} {self.name} at {self.where}>"
@@ -64,13 +65,13 @@ class Schedule(Definition):
 
     def _run(self, arguments: Sequence[Any], parameters: dict[str, Any]) -> Runner | None:
         """Gives the runner that launched it, if the arrays are on a GPU."""
-        form, geometry, values = fingerprint(arguments)
+        form, geometry, values = self._fingerprint(arguments)
         try:
-            runner = self._runners.get(key := (*form, *geometry, *parameters.items()))
+            runner = self._runners.get(key := (form, geometry, *parameters.items()))
         except TypeError:
             runner = self._runners.get(key := _hashable(key))
-        if not runner and (planner := self._planners.get(self._form(form, geometry, parameters))):
-            runner = remember(self._runners, key, planner([*filter(None, geometry)], values))
+        if not runner and (planner := self._planners.get(planner_key(form, parameters))):
+            runner = remember(self._runners, key, planner(geometry, values))
         elif not runner:
             if any(is_foreign(type(item)) for item in arguments):
                 from cake.runtime.foreign import call_on_views
@@ -78,7 +79,6 @@ class Schedule(Definition):
                 call_on_views(self, arguments, parameters)
                 return None
             runner = self._first_call(arguments, parameters)
-            values = fingerprint(arguments)[2]  # The first call may have met a new class of array.
         if runner:
             runner(values)
         mark_written(arguments, self._written)
@@ -158,18 +158,10 @@ class Schedule(Definition):
         if not on_gpu or any(kind_of(array).gpu(array) is None for array in arrays.values()):
             (executable.launch if on_gpu else executable.simulate)(*present)
             return None
-        planner, (form, geometry, values) = executable.planner(present), fingerprint(arguments)
+        planner, (form, geometry, values) = executable.planner(present), self._fingerprint(arguments)
         if not self._tunes:
-            remember(self._planners, self._form(form, geometry, parameters), planner)
-        return remember(self._runners, _key(form, geometry, parameters), planner([*filter(None, geometry)], values))
-
-    def _form(self, form: list[Any], geometry: list[Any], parameters: dict[str, Any]) -> Any:
-        """Equal for calls that one executable serves, on one GPU, whatever their other dimensions."""
-        key = [*form, *parameters.items(), *map(type, parameters.values())]
-        for at, axis in self._static_axes:
-            with_axis = at < len(geometry) and type(geometry[at]) is tuple and axis < len(shape := geometry[at][0])
-            key.append(shape[axis] if with_axis else None)
-        return _hashable(key)
+            remember(self._planners, planner_key(form, parameters), planner)
+        return remember(self._runners, _key(form, geometry, parameters), planner(geometry, values))
 
     def _arrays(self, arguments: Sequence[Any]) -> dict[str, Any]:
         wanted, tensors = self.signature.arguments, self.signature.tensors
@@ -206,7 +198,7 @@ class Repeated:
 
     def __init__(self, call: functools.partial[None]) -> None:
         assert isinstance(call.func, Schedule)
-        form, geometry, self._values = fingerprint(call.args)
+        form, geometry, self._values = call.func._fingerprint(call.args)
         self.call, self._key, self._runners = call, _key(form, geometry, call.keywords), call.func._runners
         self.runner = self._runners.get(self._key)
         """None until such a call has been compiled and planned."""
@@ -228,7 +220,7 @@ def compile_together(calls: Iterable[functools.partial[None]]) -> None:
         for call in calls:
             called = call.func
             assert isinstance(called, Schedule)
-            if _key(*fingerprint(call.args)[:2], call.keywords) not in called._runners:
+            if _key(*called._fingerprint(call.args)[:2], call.keywords) not in called._runners:
                 executable = called.executable(*call.args, **call.keywords)
                 if "compiled" not in vars(executable) and executable not in compiling:
                     compiling[executable] = pool.submit(compile_program, executable.program, check=False)
@@ -236,9 +228,14 @@ def compile_together(calls: Iterable[functools.partial[None]]) -> None:
         executable.compiled = future.result()
 
 
-def _key(form: list[Any], geometry: list[Any], parameters: Mapping[str, Any]) -> Any:
+def planner_key(form: object, parameters: Mapping[str, Any]) -> Any:
+    """Equal for calls that one executable serves, on one GPU, whatever their other dimensions."""
+    return _hashable((form, *parameters.items(), *map(type, parameters.values()))) if parameters else form
+
+
+def _key(form: object, geometry: object, parameters: Mapping[str, Any]) -> Any:
     """Equal for calls that one runner serves."""
-    return _hashable((*form, *geometry, *parameters.items()))
+    return _hashable((form, geometry, *parameters.items()))
 
 
 def _hashable(parts: Sequence[Any]) -> Any:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from ctypes import addressof, c_uint32, c_uint64, c_void_p
+from ctypes import addressof, byref, c_uint32, c_uint64, c_void_p
+from functools import partial
 
 from cake.codegen.abi import TensorMap
 from cake.runtime import driver
@@ -47,40 +48,37 @@ class MapSlot:
         self.storage = (ctypes.c_char * MAP_BYTES).from_buffer(room, -addressof(room) % MAP_ALIGNMENT)
         self.known: dict[tuple[int, Layout], bytes] = {}
         self._may_need_mending = device.capability >= (10, 0) and (driver.version() or 0) <= LAST_FAULTY_DRIVER
-        self._start, self._axes = c_void_p(), (c_uint64 * (2 * rank))()
-        self._write_axes, self._encode = (
-            struct.Struct(f"{2 * rank - 1}Q").pack_into,
+        words = (c_uint64 * (2 * rank + 1))()  # The address, and then the layout.
+        self._write = partial(struct.Struct(f"{2 * rank}Q").pack_into, words, 0)
+        self._encode = partial(
             driver.library().cuTensorMapEncodeTiled,
-        )
-        self._arguments = (
-            *(self.storage, MAP_TYPES.get(self.tensor.dtype.name, 0), rank, self._start),
-            *(self._axes, c_void_p(addressof(self._axes) + 8 * rank)),
-            *((c_uint32 * rank)(*self.box[::-1]), (c_uint32 * rank)(*[1] * rank)),
+            *(byref(self.storage), MAP_TYPES.get(self.tensor.dtype.name, 0), rank),
+            *(c_void_p.from_buffer(words), byref(words, 8), byref(words, 8 + 8 * rank)),
+            *(byref((c_uint32 * rank)(*self.box[::-1])), byref((c_uint32 * rank)(*[1] * rank))),
             *(0, MAP_SWIZZLES[declared.swizzle], PROMOTE_128_BYTES, 0),
         )
 
     def encode(self, key: tuple[int, Layout]) -> bytes:
         """For an address and a layout. Raises `ValueError` if TMA cannot address such a tensor."""
-        (address, layout), rank = key, self.rank
-        if 0 in layout and 0 in layout[:rank]:
-            layout = (1,) * rank + (UNUSED_STRIDE,) * (rank - 1)
+        address, layout = key
+        if 0 in layout and 0 in layout[: self.rank]:
+            layout = (1,) * self.rank + (UNUSED_STRIDE,) * (self.rank - 1)
             address = self.device.blank + MAP_BYTES * (self.tensor.usage != "in")
-        self._start.value = address
         try:
-            self._write_axes(self._axes, 0, *layout)
+            self._write(address, *layout)
         except struct.error:
             raise self._refusal(layout) from None
-        if self._encode(*self._arguments):
+        if self._encode():
             raise self._refusal(layout)
-        if (
-            self._may_need_mending
-            and span(layout[:rank], (self.tensor.dtype.size, *layout[rank:])) < SMALL_TENSOR_BYTES
-        ):
+        if self._may_need_mending and self._bytes(layout) < SMALL_TENSOR_BYTES:
             (c_uint64 * 2).from_buffer(self.storage)[1] &= ~(1 << 21)
         if len(self.known) >= MAPS_KEPT:
             self.known.clear()
         self.known[key] = encoded = self.storage.raw
         return encoded
+
+    def _bytes(self, layout: Layout) -> int:
+        return span(layout[: self.rank], (self.tensor.dtype.size, *layout[self.rank :]))
 
     def _refusal(self, layout: Layout) -> ValueError:
         shape, strides = layout[: self.rank][::-1], layout[self.rank :][::-1]
