@@ -107,13 +107,11 @@ def run(
 
 
 def _present_table(family: Family, output: Path) -> Table:
-    from cake.dispatch.table import Table
-
     path = output if output.exists() else family.table_path
     if path is None or not path.exists():
         raise ValueError(f"--keep-guards needs a table, and {output} does not exist")
-    found = Table.load(path)
-    if found.family != family.name or {route.schedule for route in found.routes} - set(family.schedules):
+    found = family.load_table(path)
+    if found.family != family.name:
         raise ValueError(f"{path} is not a table of these schedules")
     return found
 

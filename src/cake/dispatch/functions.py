@@ -73,7 +73,7 @@ def operator(
     `results` takes the same arguments by name, checks them and allocates what the function returns; torch calls it on
     tensors without data. `backward` takes the results' gradients, the results, and the arguments by name, and gives
     gradients by name. The gradient of an unused result is zeros, or None without `materialize_grads`. `autocast` names
-    the arguments that `torch.autocast` casts.
+    the arguments that `torch.autocast` casts. A result after the first may be None, which to torch is an empty tensor.
 
     Every tensor is saved for `backward`, unless `reads` lists, for each argument, those whose values its gradient
     needs. The other tensors, and the results, then arrive as `Unsaved`, and may be freed or changed in place.
@@ -186,6 +186,14 @@ def _register(name: str) -> bool:
     return torch_operator(name) is not None
 
 
+def _all_tensors(results: Any) -> Any:
+    import torch
+
+    if not isinstance(results, tuple):
+        return results
+    return tuple(results[0].new_empty(0, dtype=torch.float32) if each is None else each for each in results)
+
+
 class _Operator:
     def __init__(
         self,
@@ -209,11 +217,11 @@ class _Operator:
         def kernel(*arguments: Any) -> Any:
             with torch.no_grad():
                 found = self.run(**self._by_name(arguments))
-            return None if self.mutates else found
+            return None if self.mutates else _all_tensors(found)
 
         def fake(*arguments: Any) -> Any:
             with torch.no_grad():
-                return None if self.mutates else self.results(**self._by_name(arguments))
+                return None if self.mutates else _all_tensors(self.results(**self._by_name(arguments)))
 
         defined = torch.library.custom_op(self.name, kernel, mutates_args=self.mutates, schema=self._schema())
         defined.register_fake(fake)

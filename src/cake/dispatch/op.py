@@ -72,7 +72,7 @@ class Op:
                 raise ValueError(f"a route of `{self.name}` names `{route.schedule}`, which is not among its schedules")
         for dim in {dim for quantity in self.domain for dim in quantity.split("*")} - set(self.contract.dimensions):
             raise ValueError(f"`{self.name}` has no dimension {dim}; it has {', '.join(self.contract.dimensions)}")
-        vars(self).update(_families={}, _call=self._through_function if self.function else self._operator())
+        vars(self)["_call"] = self._through_function if self.function else self._operator()
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         return self._call(*arguments, **named)  # type: ignore[attr-defined]
@@ -93,15 +93,16 @@ class Op:
     def on(self, target: Target | str) -> Family:
         """Its routes and table for one target: `op.on(target).choose(N=n, D=d)` is the schedule for a shape."""
         target = target_named(target) if isinstance(target, str) else target
-        families = vars(self)["_families"]
-        if target.name not in families:
-            families[target.name] = self._family(target)
-        return families[target.name]
+        return self._families.get(target.name) or self._families.setdefault(target.name, self._family(target))
 
     def own_table(self, target: str) -> Path:
         """Where `cake tune` stores a library op's table. It takes the place of the one that is shipped."""
         home = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
         return Path(os.environ.get("CAKE_TABLES") or home / "cake" / "tables") / f"{self.name}.{target}.json"
+
+    @cached_property
+    def _families(self) -> dict[str, Family]:
+        return {}
 
     @cached_property
     def _named(self) -> dict[str, Schedule]:

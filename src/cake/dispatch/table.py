@@ -24,7 +24,7 @@ Box = Mapping[str, tuple[int, int]]
 
 
 def value_of(quantity: str, shape: Shape) -> int:
-    return math.prod(shape[dim] for dim in quantity.split("*"))
+    return math.prod(map(shape.__getitem__, quantity.split("*"))) if "*" in quantity else shape[quantity]
 
 
 def contains(box: Box, shape: Shape) -> bool:
@@ -80,7 +80,7 @@ class Table:
         return list(dict.fromkeys([*(rule.route for rule in self.rules), self.fallback]))
 
     def route(self, shape: Shape) -> Route:
-        if contains(self.domain, shape):
+        if self.rules and contains(self.domain, shape):
             return next((rule.route for rule in self.rules if contains(rule.guard, shape)), self.fallback)
         return self.fallback
 
@@ -166,17 +166,22 @@ class Family:
         """The stored table; before there is one, a table of the fallback alone."""
         if self.table_path is None or not self.table_path.exists():
             return Table(self.name, self.domain, (), self.fallback)
-        table = Table.load(self.table_path)
+        return self.load_table(self.table_path)
+
+    def load_table(self, path: Path) -> Table:
+        """Raises `ValueError` unless it is a table of this family's schedules."""
+        table = Table.load(path)
         for route in table.routes:
             if route.schedule not in self.schedules:
-                raise ValueError(f"{self.table_path} names `{route.schedule}`, which {self.name} does not have")
+                raise ValueError(f"{path} names `{route.schedule}`, which {self.name} does not have")
         return table
 
     def route(self, shape: Shape, table: Table | None = None) -> Route:
         """The route that a call takes; or, given another table, the one that it alone would choose."""
         consulted = table or self.table
         route = consulted.route(shape)
-        route = route if route == consulted.fallback or self.admits(route, shape) else consulted.fallback
+        if route is not consulted.fallback and route != consulted.fallback and not self.admits(route, shape):
+            route = consulted.fallback
         return self.override(self, route, shape) if self.override and not table else route
 
     def fingerprint(self, table: Table) -> str:

@@ -133,7 +133,7 @@ def is_aligned(array: Any) -> bool:
 
 def contiguous(array: Any) -> Any:
     """The array itself if it is contiguous and starts at a multiple of 16 bytes, and otherwise a copy that does."""
-    return array if is_contiguous(array) and starts_aligned(array) else copy(array)
+    return array if KINDS[type(array)].is_contiguous(array) and starts_aligned(array) else copy(array)
 
 
 def aligned(array: Any) -> Any:

@@ -141,7 +141,7 @@ class TorchKind(Kind):
         return self.types.get(dtype) or self.types.setdefault(dtype, getattr(self.torch, dtype.storage.name))
 
     def empty(self, like: Any, shape: Sequence[int], dtype: DType) -> Any:
-        return like.new_empty(shape, dtype=self.type_of(dtype))
+        return like.new_empty(shape, dtype=self.types.get(dtype) or self.type_of(dtype))
 
     def zero(self, array: Any) -> None:
         array.zero_()

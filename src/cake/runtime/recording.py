@@ -141,11 +141,9 @@ class Recording(TorchFunctionMode):
         results = [found for part in parts if (found := self._result(part, templates, parts))]
         if len(results) < len(parts):
             return None
-        makers, written = (
-            map(_maker, templates[self.first_allocation :]),
-            self.written & {*range(self.first_allocation)},
-        )
-        return Steps([*makers], self.launches, results, parts is result, sorted(written))
+        makers = [*map(_maker, templates[self.first_allocation :])]
+        written = [base for base in self.written if base < self.first_allocation]
+        return Steps(makers, self.launches, results, parts is result, sorted(written))
 
     def _result(self, part: Any, templates: list[Any], parts: Sequence[Any]) -> Result | None:
         if part is None:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from cake.runtime.executable import RECORDING, remember
-from cake.runtime.host_code import HostCode
+from cake.runtime.host_code import HostCode, as_tuple
 from cake.runtime.kinds import KINDS, TORCH_CLASSES
 
 if TYPE_CHECKING:
@@ -38,12 +38,15 @@ def replayed(function: Function) -> Function:
     names = "".join(f"{each.name}, " for each in bare)
     passed = ", ".join(f"{each.name}={each.name}" if each.kind is each.KEYWORD_ONLY else each.name for each in bare)
     code = HostCode()
-    code.scope |= {"_function": function, "_DIFFERENT": DIFFERENT}
+    required = [name for name, each in signature.parameters.items() if each.default is each.empty]
+    shapes = as_tuple(f"type({name}) in _TORCH_CLASSES and {name}.shape" for name in required)
+    code.scope |= {"_function": function, "_DIFFERENT": DIFFERENT, "_TORCH_CLASSES": TORCH_CLASSES}
     code.scope["_calls"] = _Calls(eval(f"lambda {names}: _function({passed})", code.scope))
     code.lines += [
         "_guess = _calls.last.follower",
         f"_result = _guess.attempt({names})",
-        f"if _result is _DIFFERENT: return _calls.unforeseen({names})",
+        "if _result is _DIFFERENT:",
+        f"    return _calls.unforeseen({names}) if _calls.is_hot({shapes}) else _function({passed})",
         "_calls.last = _guess",
         "return _result",
     ]
@@ -65,18 +68,25 @@ class _Replay:
 class _Calls:
     def __init__(self, in_full: Callable[..., Any]) -> None:
         self.in_full, self.last = in_full, _Replay(None)
-        self.sightings: dict[tuple[Any, ...], int] = {}
-        """By shapes, until they are hot. Most are never seen again, and do not repay a full description."""
+        self.sightings: dict[int, int] = {}
+        """By the hash of some shapes. Most are never seen again, and do not repay a full description."""
         self.replays: dict[tuple[Any, ...], _Replay | None] = {}
+        self.tensor_places: dict[tuple[type, ...], list[int]] = {}
+
+    def is_hot(self, shapes: tuple[Any, ...]) -> bool:
+        if RECORDING.get() is not None:
+            return False
+        if (count := self.sightings.get(key := hash(shapes), 0)) >= HOT_CALLS - 2:
+            return True
+        remember(self.sightings, key, count + 1)
+        return False
 
     def unforeseen(self, *given: Any) -> Any:
-        places = _tensor_places(classes := tuple(map(type, given)), len(TORCH_CLASSES))
-        if not places or RECORDING.get() is not None:
-            return self.in_full(*given)
-        shapes = tuple([given[at].shape for at in places])
-        if (count := self.sightings.get(shapes, 0)) < HOT_CALLS - 2:
-            remember(self.sightings, shapes, count + 1)
-            return self.in_full(*given)
+        if not (places := self.tensor_places.get(classes := tuple(map(type, given)))):
+            places = [place for place, cls in enumerate(classes) if cls not in _PLAIN]
+            if not (places and TORCH_CLASSES.issuperset(classes[place] for place in places)):
+                return self.in_full(*given)
+            self.tensor_places[classes] = places
         key = _describe(given, classes, places)
         return self._hot(key, given) if key else self.in_full(*given)
 
@@ -115,13 +125,6 @@ def _describe(given: Sequence[Any], classes: tuple[type, ...], places: Sequence[
         # Self-search and in-place calls may take routes of their own, so a repeated tensor is part of the key.
         key[place] = _form(item), item.data_ptr() & 15, firsts.setdefault(id(item), place)
     return tuple(key)
-
-
-@functools.lru_cache(1024)
-def _tensor_places(classes: tuple[type, ...], known_classes: int) -> list[int]:
-    """Empty if an argument is neither plain nor a torch tensor. That may change when a new class becomes known."""
-    places = [place for place, cls in enumerate(classes) if cls not in _PLAIN]
-    return places if all(classes[place] in TORCH_CLASSES for place in places) else []
 
 
 def _form(tensor: Any) -> tuple[Any, ...]:

@@ -27,7 +27,7 @@ from cake.kernels.attention.backward.api import dense_backward, packed_backward,
 from cake.kernels.attention.op import tiling_of
 from cake.kernels.attention.tilings import paged_tiling
 from cake.runtime import arrays
-from cake.runtime.arrays import Array
+from cake.runtime.arrays import Array, aligned
 
 
 def attention(
@@ -134,14 +134,24 @@ def dense_attention(
 
 
 def _dense_results(
-    q: Array, k: Array, v: Array, bias: Array | None, return_lse: bool, **options: Any
+    q: Array,
+    k: Array,
+    v: Array,
+    causal: bool,
+    scale: float | None,
+    lower_right: bool,
+    window: int | None,
+    softcap: float | None,
+    bias: Array | None,
+    return_lse: bool,
 ) -> tuple[Array, Array]:
     arrays.check(q=q, k=k, v=v, attn_mask=bias)
-    check_dense(q, k, v, **options)
+    batches, heads, t, width = check_dense(q, k, v, causal, window, scale, softcap)
     if bias is not None and arrays.dtype_of(bias) not in programs.Bias.options:
         raise TypeError(f"`attn_mask` must be boolean, bf16, f16 or float32, not {bias.dtype}")
-    *rows, _ = q.shape
-    return arrays.empty(q, (*rows, v.shape[3])), arrays.empty(q, rows if return_lse else (0,), f32)
+    return arrays.empty(q, (batches, heads, t, width)), arrays.empty(
+        q, (batches, heads, t), f32
+    ) if return_lse else None
 
 
 def _gradients(
@@ -176,16 +186,16 @@ def _dense(
     bias: Array | None = None,
     return_lse: bool = False,
 ) -> tuple[Array, Array]:
-    """The result, and the log-sum-exp or an empty array."""
-    out, lse = _dense_results(q, k, v, bias, return_lse, causal=causal, window=window, scale=scale, softcap=softcap)
-    (batches, heads, t, d), (_, groups, s, _) = q.shape, k.shape
-    if 0 not in out.shape:
+    """The result, and the log-sum-exp or None."""
+    out, lse = _dense_results(q, k, v, causal, scale, lower_right, window, softcap, bias, return_lse)
+    (batches, heads, t, d), (_, groups, s, width) = q.shape, v.shape
+    if batches and heads and t:
         mask = mask_of(causal, lower_right, q, k)
-        shape = {"B": batches, "H": heads, "G": groups, "T": t, "S": s, "D": d, "DV": v.shape[3]}
+        shape = {"B": batches, "H": heads, "G": groups, "T": t, "S": s, "D": d, "DV": width}
         tiling = tiling_of(arrays.target(q), shape, mask, bias is not None)
         factor, options = options_of(d, scale, window, softcap)
         schedule = with_parameters(programs.dense, causal=mask, tiling=tiling, **options)
-        schedule(*map(arrays.aligned, (q, k, v)), along_keys(bias), out, lse if return_lse else None, factor)
+        schedule(aligned(q), aligned(k), aligned(v), along_keys(bias), out, lse, factor)
     return out, lse
 
 
@@ -216,16 +226,27 @@ def varlen_attention(
 
 
 def _packed_results(
-    q: Array, k: Array, v: Array, cu_seqlens_q: Array, cu_seqlens_k: Array, return_lse: bool, **options: Any
+    q: Array,
+    k: Array,
+    v: Array,
+    cu_seqlens_q: Array,
+    cu_seqlens_k: Array,
+    causal: bool,
+    scale: float | None,
+    window: int | None,
+    softcap: float | None,
+    return_lse: bool,
 ) -> tuple[Array, Array]:
     arrays.check(q=q, k=k, v=v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
-    if (q.ndim, k.ndim, v.ndim) != (3, 3, 3) or k.shape[:2] != v.shape[:2]:
+    queries, keys, values, offsets = q.shape, k.shape, v.shape, cu_seqlens_q.shape
+    if not len(queries) == len(keys) == len(values) == 3 or keys[0] != values[0] or keys[1] != values[1]:
         raise ValueError(f"varlen_attention takes q [T, H, D], k [S, G, D] and v [S, G, DV], not {shapes(q, k, v)}")
-    if cu_seqlens_q.ndim != 1 or cu_seqlens_q.shape != cu_seqlens_k.shape or cu_seqlens_q.shape[0] < 1:
+    if len(offsets) != 1 or offsets != cu_seqlens_k.shape or offsets[0] < 1:
         raise ValueError(f"both `cu_seqlens` must be [N + 1], not {shapes(cu_seqlens_q, cu_seqlens_k)}")
-    check(q, k, v, q.shape[1], k.shape[1], **options)
-    lse = arrays.empty(q, (q.shape[1], q.shape[0]) if return_lse else (0,), f32)
-    return arrays.empty(q, (*q.shape[:2], v.shape[2])), lse
+    (t, heads, size), (_, groups, width) = queries, values
+    check(q, k, v, heads, groups, (size, keys[2], width), causal, window, scale, softcap)
+    lse = arrays.empty(q, (heads, t), f32) if return_lse else None
+    return arrays.empty(q, (t, heads, width)), lse
 
 
 def _packed_gradients(*saved: Any, **given: Any) -> dict[str, Array]:
@@ -245,19 +266,19 @@ def packed_attention(
     softcap: float | None = None,
     return_lse: bool = False,
 ) -> tuple[Array, Array]:
-    """The result, and the log-sum-exp or an empty array."""
-    out, lse = _packed_results(
-        q, k, v, cu_seqlens_q, cu_seqlens_k, return_lse, causal=causal, window=window, scale=scale, softcap=softcap
-    )
+    """The result, and the log-sum-exp or None."""
+    out, lse = _packed_results(q, k, v, cu_seqlens_q, cu_seqlens_k, causal, scale, window, softcap, return_lse)
     for name, offsets, packed in (("cu_seqlens_q", cu_seqlens_q, q), ("cu_seqlens_k", cu_seqlens_k, k)):
         if not arrays.on_gpu(offsets):
             bounds, rows = arrays.to_numpy(offsets).tolist(), packed.shape[0]
             if bounds[0] != 0 or bounds != sorted(bounds) or bounds[-1] > rows:
                 raise ValueError(f"`{name}` must start at 0, never fall, and end at {rows} or before")
-    if 0 not in out.shape:
-        factor, options = options_of(q.shape[2], scale, window, softcap)
-        tensors = (*map(arrays.aligned, (q, k, v)), *map(offsets_of, (cu_seqlens_q, cu_seqlens_k)))
-        with_parameters(programs.varlen, causal=causal, **options)(*tensors, out, lse if return_lse else None, factor)
+    if 0 not in (queries := q.shape):
+        factor, options = options_of(queries[2], scale, window, softcap)
+        schedule = with_parameters(programs.varlen, causal=causal, **options)
+        schedule(
+            aligned(q), aligned(k), aligned(v), offsets_of(cu_seqlens_q), offsets_of(cu_seqlens_k), out, lse, factor
+        )
     return out, lse
 
 
@@ -292,42 +313,47 @@ def _array_and_number(scale: float | Array | None) -> tuple[Array | None, float]
 
 
 def _paged_results(
-    q: Array, k_cache: Array, v_cache: Array, block_table: Array, lengths: Array, **options: Any
+    q: Array,
+    k_cache: Array,
+    v_cache: Array,
+    block_table: Array,
+    lengths: Array,
+    scale: float | None,
+    window: int | None,
+    softcap: float | None,
+    k_scale: Array | None,
+    v_scale: Array | None,
+    v_factor: float,
+    k_factor: float,
 ) -> Array:
-    scales = {name: options[name] for name in ("k_scale", "v_scale")}
-    arrays.check(q=q, k_cache=k_cache, v_cache=v_cache, block_table=block_table, lengths=lengths, **scales)
-    if (
-        (q.ndim, k_cache.ndim, v_cache.ndim) != (4, 4, 4)
-        or k_cache.shape[:3] != v_cache.shape[:3]
-        or not k_cache.shape[1]
-    ):
+    arrays.check(
+        q=q,
+        k_cache=k_cache,
+        v_cache=v_cache,
+        block_table=block_table,
+        lengths=lengths,
+        k_scale=k_scale,
+        v_scale=v_scale,
+    )
+    queries, keys, values, table = q.shape, tuple(k_cache.shape), tuple(v_cache.shape), block_table.shape
+    if not len(queries) == len(keys) == len(values) == 4 or keys[:3] != values[:3] or not keys[1]:
         raise ValueError(
             f"paged_attention takes q [B, T, H, D] and caches [pages, page, G, D], not {shapes(q, k_cache, v_cache)}"
         )
-    if block_table.ndim != 2 or block_table.shape[0] != q.shape[0] or tuple(lengths.shape) != (q.shape[0],):
+    (batches, tokens, heads, size), key_size, width = queries, keys[3], values[3]
+    if len(table) != 2 or table[0] != batches or tuple(lengths.shape) != (batches,):
         raise ValueError(f"`block_table` must be [B, pages] and `lengths` [B], not {shapes(block_table, lengths)}")
-    for name, given in scales.items():
+    for name, given in (("k_scale", k_scale), ("v_scale", v_scale)):
         if given is not None and math.prod(given.shape) != 1:
             raise ValueError(f"`{name}` must have one element, not shape {tuple(given.shape)}")
-    for name, given in (("k_scale", options["k_factor"]), ("v_scale", options["v_factor"])):
+    for name, given in (("k_scale", k_factor), ("v_scale", v_factor)):
         if not math.isfinite(given):
             raise ValueError(f"`{name}` must be finite, not {given}")
     in_fp8 = arrays.dtype_of(k_cache) is arrays.dtype_of(v_cache) is e4m3
-    if in_fp8 and (k_cache.shape[3] % 16 or v_cache.shape[3] % 16):
+    if in_fp8 and (key_size % 16 or width % 16):
         raise ValueError("the head sizes of an e4m3 cache must be multiples of 16")
-    check(
-        q,
-        k_cache,
-        v_cache,
-        q.shape[2],
-        k_cache.shape[2],
-        True,
-        options["window"],
-        options["scale"],
-        options["softcap"],
-        in_fp8,
-    )
-    return arrays.empty(q, (*q.shape[:3], v_cache.shape[3]))
+    check(q, k_cache, v_cache, heads, keys[2], (size, key_size, width), True, window, scale, softcap, in_fp8)
+    return arrays.empty(q, (batches, tokens, heads, width))
 
 
 @operator(_paged_results, name="paged_attention")
@@ -347,21 +373,10 @@ def attention_over_pages(
 ) -> Array:
     """The factors multiply the caches, as the arrays `k_scale` and `v_scale` do."""
     out = _paged_results(
-        q,
-        k_cache,
-        v_cache,
-        block_table,
-        lengths,
-        scale=scale,
-        window=window,
-        softcap=softcap,
-        k_scale=k_scale,
-        v_scale=v_scale,
-        v_factor=v_factor,
-        k_factor=k_factor,
+        q, k_cache, v_cache, block_table, lengths, scale, window, softcap, k_scale, v_scale, v_factor, k_factor
     )
-    if 0 not in out.shape:
-        (batches, tokens, heads, size), (_, page, groups, width) = q.shape, v_cache.shape
+    (batches, tokens, heads, size), (_, page, groups, width) = q.shape, v_cache.shape
+    if batches and tokens and heads:
         factor, options = options_of(size, k_factor * (size**-0.5 if scale is None else scale), window, softcap)
         shape = {
             "B": batches,
@@ -376,6 +391,8 @@ def attention_over_pages(
         program, factors = (programs.paged, [factor]) if v_factor == 1 else (programs.scaled_paged, [factor, v_factor])
         schedule = with_parameters(program, tiling=tiling, **options)
         table = block_table if arrays.strides(block_table)[1] == 1 else arrays.copy(block_table)
-        scales = (None if each is None else each.reshape(1) for each in (k_scale, v_scale))
-        schedule(*map(arrays.aligned, (q, k_cache, v_cache)), table, arrays.contiguous(lengths), *scales, out, *factors)
+        scales = [None if each is None else each.reshape(1) for each in (k_scale, v_scale)]
+        schedule(
+            aligned(q), aligned(k_cache), aligned(v_cache), table, arrays.contiguous(lengths), *scales, out, *factors
+        )
     return out

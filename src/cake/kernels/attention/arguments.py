@@ -49,11 +49,17 @@ def offsets_of(cu_seqlens: Array) -> Array:
     return arrays.contiguous(cu_seqlens) if cu_seqlens.shape[0] > 1 else arrays.zeros(cu_seqlens, (2,))
 
 
-def check_dense(q: Array, k: Array, v: Array, **options: Any) -> None:
-    queries, keys, values = tuple(q.shape), tuple(k.shape), tuple(v.shape)
-    if not len(queries) == len(keys) == len(values) == 4 or keys[:3] != values[:3] or queries[0] != keys[0]:
-        raise ValueError(f"attention takes q [B, H, T, D], k [B, G, S, D] and v [B, G, S, DV], not {shapes(q, k, v)}")
-    check(q, k, v, queries[1], keys[1], options["causal"], options["window"], options["scale"], options["softcap"])
+def check_dense(
+    q: Array, k: Array, v: Array, causal: bool, window: int | None, scale: float | None, softcap: float | None, **_: Any
+) -> tuple[int, ...]:
+    """Gives the shape of the result."""
+    queries, keys, values = q.shape, k.shape, v.shape
+    if len(queries) == len(keys) == len(values) == 4:
+        (batches, heads, t, size), (key_batches, groups, s, key_size), (*leading, width) = queries, keys, values
+        if key_batches == batches and leading == [batches, groups, s]:
+            check(q, k, v, heads, groups, (size, key_size, width), causal, window, scale, softcap)
+            return batches, heads, t, width
+    raise ValueError(f"attention takes q [B, H, T, D], k [B, G, S, D] and v [B, G, S, DV], not {shapes(q, k, v)}")
 
 
 def check(
@@ -62,6 +68,7 @@ def check(
     v: Array,
     heads: int,
     groups: int,
+    head_sizes: tuple[int, int, int],
     causal: bool,
     window: int | None,
     scale: float | None,
@@ -74,8 +81,8 @@ def check(
         raise TypeError(
             f"the queries are {dtype}, and keys and values must have one type with them, not {k.dtype} and {v.dtype}"
         )
-    size, width = q.shape[-1], v.shape[-1]
-    if size != k.shape[-1] or size % 8 or width % 8 or not (0 < size <= 256 and 0 < width <= 256):
+    size, key_size, width = head_sizes
+    if size != key_size or size % 8 or width % 8 or not (0 < size <= 256 and 0 < width <= 256):
         raise ValueError(f"head sizes must be multiples of 8 up to 256, the same for q and k: {shapes(q, k, v)}")
     if groups == 0 or heads % groups:
         raise ValueError(f"the {groups} key heads must divide the {heads} query heads")

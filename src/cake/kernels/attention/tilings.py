@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import cache
 
 from cake import cdiv
@@ -48,9 +49,8 @@ def tiling_for(target: Target, shape: Shape, causal: bool | str, biased: bool = 
     if "wgmma" not in target.features:
         return _tiling("mma", stages=3, warps=8 if width <= 128 else 4)
     choices = _priced_tilings(shape["D"], width, bool(causal), biased, may_pack and shape["H"] // shape["G"] % 2 == 0)
-    sizes = shape["B"] * shape["H"], shape["B"] * shape["G"], shape["T"], shape["S"], 2 * (shape["D"] + width)
-    times = [_rough_us(*priced, *sizes, causal, target.sm_count) for priced in choices]
-    return choices[times.index(min(times))][0]
+    heads, groups = shape["B"] * shape["H"], shape["B"] * shape["G"]
+    return _quickest(choices, heads, groups, shape["T"], shape["S"], 2 * (shape["D"] + width), causal, target.sm_count)
 
 
 def paged_tiling(target: Target, shape: Shape, page: int, window: int | None, in_fp8: bool) -> Tiling:
@@ -148,10 +148,8 @@ def _priced_tilings(
     return priced
 
 
-def _rough_us(
-    tiling: Tiling,
-    block_us: float,
-    step_us: float,
+def _quickest(
+    choices: list[tuple[Tiling, float, float]],
     heads: int,
     groups: int,
     tokens: int,
@@ -159,22 +157,30 @@ def _rough_us(
     key_bytes: int,
     causal: bool | str,
     sm_count: int,
-) -> float:
-    """`heads` and `groups` count those of every batch."""
-    rows, teams, step = 64 * tiling.warpgroups // tiling.pack, heads // tiling.pack, tiling.keys
-    blocks = cdiv(tokens, rows)
-    if not causal:
-        return cdiv(teams * blocks, sm_count) * (block_us + step_us * cdiv(keys, step))
-    earlier = 0 if causal is True else keys - tokens
-    most = min(keys, earlier + blocks * rows)
-    longest = block_us + step_us * max(1, cdiv(most, step))
-    if tiling.paired:
-        shortest = block_us + step_us * max(1, cdiv(min(keys, earlier + rows), step)) if blocks > 1 else 0
-        return cdiv(teams * cdiv(blocks, 2), sm_count) * (longest + shortest)
-    # Blocks go out longest first, so the first CTA has the most work, and a head's blocks share no keys in L2.
-    waves = cdiv(teams * blocks, sm_count)
-    last = min(keys, earlier + (blocks - (waves - 1) * sm_count // teams) * rows)
-    busy = 1.07 * waves * (longest + block_us + step_us * max(1, cdiv(last, step))) / 2
-    if groups * keys * key_bytes <= L2_BYTES:
-        return busy
-    return max(busy, key_bytes * (heads * tokens + groups * blocks * (most + last) / 2) / MEMORY_PER_US)
+) -> Tiling:
+    """`heads` and `groups` count those of every batch. It runs at every new shape, so its loop makes no calls."""
+    earlier = 0 if causal is True else keys - tokens if causal else keys
+    best, least_us = choices[0][0], math.inf
+    for tiling, block_us, step_us in choices:
+        rows, teams, step = 64 * tiling.warpgroups // tiling.pack, heads // tiling.pack, tiling.keys
+        blocks = -(-tokens // rows)
+        most = earlier + blocks * rows if earlier + blocks * rows < keys else keys
+        longest = block_us + step_us * (-(-most // step) if most > 0 or not causal else 1)
+        if not causal:
+            time_us = -(-teams * blocks // sm_count) * longest
+        elif tiling.paired:
+            first = earlier + rows if earlier + rows < keys else keys
+            shortest = block_us + step_us * (-(-first // step) if first > 0 else 1) if blocks > 1 else 0
+            time_us = -(teams * (-blocks // 2) // sm_count) * (longest + shortest)
+        else:
+            # Blocks go out longest first, so the first CTA has the most work, and a head's blocks share no keys in L2.
+            waves = -(-teams * blocks // sm_count)
+            last = earlier + (blocks - (waves - 1) * sm_count // teams) * rows
+            last = last if last < keys else keys
+            time_us = 1.07 * waves * (longest + block_us + step_us * (-(-last // step) if last > 0 else 1)) / 2
+            if groups * keys * key_bytes > L2_BYTES:
+                loaded = key_bytes * (heads * tokens + groups * blocks * (most + last) / 2)
+                time_us = max(time_us, loaded / MEMORY_PER_US)
+        if time_us < least_us:
+            best, least_us = tiling, time_us
+    return best

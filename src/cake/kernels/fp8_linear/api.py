@@ -9,18 +9,19 @@ from cake.ir.dtypes import bf16, e4m3, f32
 from cake.kernels.fp8_linear import programs
 from cake.kernels.fp8_linear.op import FP8_LINEAR
 from cake.kernels.fp8_linear.problem import BLOCK
-from cake.kernels.gemm.axes import reshaped
+from cake.kernels.gemm.axes import as_rows
 from cake.runtime import arrays
 from cake.runtime.arrays import Array
 
 
 def check_scaled(x: Array, x_scale: Array, weight: Array, weight_scale: Array) -> None:
     """Raise unless `x` [..., K] and `weight` [..., N, K] are e4m3, with float32 scales of the right shapes."""
-    n_blocks, k_blocks = ((size + BLOCK - 1) // BLOCK for size in weight.shape[-2:])
-    arrays.expect("x", x, (*x.shape[:-1], weight.shape[-1]), e4m3)
-    arrays.expect("x_scale", x_scale, (*x.shape[:-1], k_blocks), f32)
-    arrays.expect("weight", weight, weight.shape, e4m3)
-    arrays.expect("weight_scale", weight_scale, (*weight.shape[:-2], n_blocks, k_blocks), f32)
+    (*rows, _), (*groups, n, k) = x.shape, weight.shape
+    n_blocks, k_blocks = (n + BLOCK - 1) // BLOCK, (k + BLOCK - 1) // BLOCK
+    arrays.expect("x", x, (*rows, k), e4m3)
+    arrays.expect("x_scale", x_scale, (*rows, k_blocks), f32)
+    arrays.expect("weight", weight, (*groups, n, k), e4m3)
+    arrays.expect("weight_scale", weight_scale, (*groups, n_blocks, k_blocks), f32)
 
 
 def _allocate(x: Array, x_scale: Array, weight: Array, weight_scale: Array) -> Array:
@@ -28,7 +29,8 @@ def _allocate(x: Array, x_scale: Array, weight: Array, weight_scale: Array) -> A
     if x.ndim < 1 or weight.ndim != 2:
         raise ValueError(f"fp8_linear takes x [..., K] and weight [N, K], not {tuple(x.shape)}, {tuple(weight.shape)}")
     check_scaled(x, x_scale, weight, weight_scale)
-    return (arrays.empty if x.shape[-1] else arrays.zeros)(x, (*x.shape[:-1], weight.shape[0]), bf16)
+    *rows, k = x.shape
+    return (arrays.empty if k else arrays.zeros)(x, (*rows, weight.shape[0]), bf16)
 
 
 @operator(_allocate)
@@ -39,18 +41,13 @@ def fp8_linear(x: Array, x_scale: Array, weight: Array, weight_scale: Array) -> 
     [N / 128, K / 128] one for each block. Both quotients round up.
     """
     out = _allocate(x, x_scale, weight, weight_scale)
-    m, (n, k) = math.prod(x.shape[:-1]), weight.shape
-    if m and n and k:
+    (*rows, _), (n, k) = x.shape, weight.shape
+    if (m := math.prod(rows)) and n and k:
         route = FP8_LINEAR.on(arrays.target(x)).route({"M": m, "N": n, "K": k})
-        if x.ndim == 2 and m > 1 and arrays.strides(x_scale)[0] == 1 and arrays.strides(x_scale)[1] >= m:
-            program, row_scales = programs.scales_by_column, x_scale.T
+        if len(rows) == 1 and m > 1 and (steps := arrays.strides(x_scale))[0] == 1 and steps[1] >= m:
+            program, x_scale = programs.scales_by_column, x_scale.T
         else:
-            program, row_scales = programs.fp8_linear, reshaped(arrays.contiguous(x_scale), (m, x_scale.shape[-1]))
-        operands = (
-            arrays.aligned(reshaped(x, (m, k))),
-            row_scales,
-            arrays.aligned(weight),
-            arrays.contiguous(weight_scale),
-        )
-        program(*operands, reshaped(out, (m, n)), **route.parameters)
+            program, x_scale = programs.fp8_linear, as_rows(arrays.contiguous(x_scale))
+        operands = arrays.aligned(as_rows(x)), x_scale, arrays.aligned(weight), arrays.contiguous(weight_scale)
+        program(*operands, as_rows(out), **route.parameters)
     return out

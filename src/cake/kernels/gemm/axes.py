@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from cake.runtime import arrays
@@ -43,6 +44,11 @@ def arranged(a: Labelled, b: Labelled, out: Array) -> tuple[Labelled, Labelled, 
 
 def reshaped(array: Array, shape: tuple[int, ...]) -> Array:
     return array if tuple(array.shape) == shape else array.reshape(shape)
+
+
+def as_rows(array: Array) -> Array:
+    """With one axis for all but the last."""
+    return array if array.ndim == 2 else array.reshape((math.prod(array.shape[:-1]), array.shape[-1]))
 
 
 def _as_stored(operand: Labelled) -> Labelled:

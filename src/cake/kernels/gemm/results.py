@@ -11,12 +11,15 @@ from cake.runtime.arrays import Array
 
 def check_operands(**named: Array | None) -> None:
     arrays.check(**named)
-    dtypes = {name: arrays.dtype_of(array) for name, array in named.items() if array is not None}
-    for name, dtype in dtypes.items():
-        if dtype not in (bf16, f16, f32):
-            raise TypeError(f"`{name}` must be bf16, f16 or f32, not {dtype}")
-    if len({*dtypes.values()}) > 1:
-        raise TypeError(f"{', '.join(f'`{name}` is {dtype}' for name, dtype in dtypes.items())}: give them one type")
+    first, differ = None, False
+    for name, array in named.items():
+        if array is not None and (dtype := arrays.dtype_of(array)) is not first:
+            if dtype not in (bf16, f16, f32):
+                raise TypeError(f"`{name}` must be bf16, f16 or f32, not {dtype}")
+            first, differ = first or dtype, first is not None
+    if differ:
+        types = (f"`{name}` is {arrays.dtype_of(array)}" for name, array in named.items() if array is not None)
+        raise TypeError(f"{', '.join(types)}: give them one type")
 
 
 def product_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:

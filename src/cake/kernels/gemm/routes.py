@@ -23,7 +23,7 @@ _LINE = 64
 
 def multiply(a: Labelled, b: Labelled, bias: Array | None, out: Array, tf32: bool = False) -> None:
     """`out = a @ b + bias`, for a contiguous `out` and the axes that `arranged` takes."""
-    shape, b_shape = out.shape, b.array.shape
+    shape, b_shape = tuple(out.shape), b.array.shape
     if 0 in shape:
         return None
     rows, n, k = math.prod(shape[:-1]), shape[-1], b_shape[b.axes.index("k") - 2]

@@ -7,7 +7,7 @@ import math
 from cake.dispatch.functions import needs_gradient, operator
 from cake.ir.dtypes import bf16, e4m3, f16, i32, i64
 from cake.kernels.fp8_linear.api import check_scaled
-from cake.kernels.gemm.axes import reshaped
+from cake.kernels.gemm.axes import as_rows
 from cake.kernels.grouped_linear import programs
 from cake.kernels.grouped_linear.op import GROUPED, GROUPED_FP8
 from cake.kernels.grouped_linear.weight_gradient import tiling, weight_gradient
@@ -22,20 +22,18 @@ def _allocate(
     x: Array, weight: Array, sizes: Array, x_scale: Array | None = None, weight_scale: Array | None = None
 ) -> Array:
     arrays.check(x=x, weight=weight, sizes=sizes, x_scale=x_scale, weight_scale=weight_scale)
-    if x.ndim not in (2, 3) or weight.ndim != 3:
-        raise ValueError(
-            f"grouped_linear takes x [M, K] or [E, M, K] and weight [E, N, K], not {tuple(x.shape)}, "
-            f"{tuple(weight.shape)}"
-        )
-    (groups, n, k), dtype = weight.shape, arrays.dtype_of(x)
-    arrays.expect("x", x, (groups, x.shape[-2], k)[-x.ndim :], bf16, f16, e4m3)
-    arrays.expect("weight", weight, weight.shape, dtype)
+    inputs, weights = tuple(x.shape), tuple(weight.shape)
+    if len(inputs) not in (2, 3) or len(weights) != 3:
+        raise ValueError(f"grouped_linear takes x [M, K] or [E, M, K] and weight [E, N, K], not {inputs}, {weights}")
+    (groups, n, k), dtype = weights, arrays.dtype_of(x)
+    arrays.expect("x", x, (groups, inputs[-2], k)[-len(inputs) :], bf16, f16, e4m3)
+    arrays.expect("weight", weight, weights, dtype)
     arrays.expect("sizes", sizes, (groups,), i32, i64)
-    if any((scale is None) == (dtype is e4m3) for scale in (x_scale, weight_scale)):
+    if not (x_scale is not None) == (weight_scale is not None) == (dtype is e4m3):
         raise ValueError("e4m3 operands need both `x_scale` and `weight_scale`, and others take neither")
     if dtype is e4m3:
         check_scaled(x, x_scale, weight, weight_scale)
-    return (arrays.empty if groups and k else arrays.zeros)(x, (*x.shape[:-1], n), bf16 if dtype is e4m3 else dtype)
+    return (arrays.empty if groups and k else arrays.zeros)(x, (*inputs[:-1], n), bf16 if dtype is e4m3 else dtype)
 
 
 def grouped_linear(
@@ -56,8 +54,8 @@ def _multiply(
     x: Array, weight: Array, sizes: Array, x_scale: Array | None = None, weight_scale: Array | None = None
 ) -> Array:
     out = _allocate(x, weight, sizes, x_scale, weight_scale)
-    m, (groups, n, k) = math.prod(x.shape[:-1]), weight.shape
-    if not (m and groups and n and k):
+    (*rows, _), (groups, n, k) = x.shape, weight.shape
+    if not ((m := math.prod(rows)) and groups and n and k):
         return out
     op, program, scales = GROUPED, programs.grouped, []
     if x_scale is not None:
@@ -67,12 +65,12 @@ def _multiply(
         program, weight = programs.grouped_transposed, weight.swapaxes(1, 2)
     route = op.on(arrays.target(x)).route({"M": m, "N": n, "K": k, "E": groups})
     operands = _rows(x), arrays.aligned(weight), arrays.contiguous(sizes)
-    program(*operands, *scales, reshaped(out, (m, n)), masked=x.ndim == 3, **route.parameters)
+    program(*operands, *scales, as_rows(out), masked=len(rows) == 2, **route.parameters)
     return out
 
 
 def _rows(array: Array) -> Array:
-    return arrays.aligned(reshaped(array, (math.prod(array.shape[:-1]), array.shape[-1])))
+    return arrays.aligned(as_rows(array))
 
 
 def _gradients(

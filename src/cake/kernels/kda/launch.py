@@ -20,7 +20,7 @@ from cake.runtime.arrays import Array
 
 
 def expect_shape(name: str, array: Array, axes: str, shape: tuple[int, ...]) -> None:
-    if array is not None and tuple(array.shape) != shape:
+    if array is not None and array.shape != shape:
         raise ValueError(f"`{name}` must have shape [{axes}] = {list(shape)}, not {list(array.shape)}")
 
 
@@ -121,7 +121,22 @@ class Call:
     state_shape: tuple[int, int, int] = field(init=False)
 
     def __post_init__(self) -> None:
-        arrays.check(**dict(list(vars(self).items())[:12]), gk=self.gk, gv=self.gv)
+        arrays.check(
+            q=self.q,
+            k=self.k,
+            v=self.v,
+            g=self.g,
+            beta=self.beta,
+            A_log=self.A_log,
+            dt_bias=self.dt_bias,
+            cu_seqlens=self.cu_seqlens,
+            ssm_state_indices=self.ssm_state_indices,
+            initial_state=self.initial_state,
+            final_state=self.final_state,
+            out=self.out,
+            gk=self.gk,
+            gv=self.gv,
+        )
         self._check_tokens()
         self._check_activations()
         self._check_sequences()
@@ -131,35 +146,40 @@ class Call:
         for name in ("q", "k", "v") if self.scalar_gate else ("q", "k", "v", "g", "beta"):
             if getattr(self, name) is None:
                 raise TypeError(f"`{name}` must be an array, not None")
-        if self.q.ndim != 4 or self.v.ndim != 4:
-            raise ValueError(
-                f"`q` is [B, T, H, K] and `v` is [B, T, HV, V], not {list(self.q.shape)} and {list(self.v.shape)}"
-            )
-        (batches, tokens, heads, keys), (value_heads, values) = self.q.shape, self.v.shape[2:]
-        expect_shape("k", self.k, "B, T, H, K", (batches, tokens, heads, keys))
-        for name in ("g", "beta") if self.scalar_gate else ("beta",):
-            expect_shape(name, getattr(self, name), "B, T, HV", (batches, tokens, value_heads))
-        by_keys = "gk" if self.scalar_gate else "g"
-        expect_shape(by_keys, getattr(self, by_keys), "B, T, HV, K", (batches, tokens, value_heads, keys))
-        for name in ("v", "gv", "out"):
-            expect_shape(name, getattr(self, name), "B, T, HV, V", (batches, tokens, value_heads, values))
+        queries, results = self.q.shape, self.v.shape
+        if len(queries) != 4 or len(results) != 4:
+            raise ValueError(f"`q` is [B, T, H, K] and `v` is [B, T, HV, V], not {list(queries)} and {list(results)}")
+        (batches, tokens, heads, keys), (_, _, value_heads, values) = queries, results
+        by_head = batches, tokens, value_heads
+        by_key, by_value = (*by_head, keys), (*by_head, values)
+        expect_shape("k", self.k, "B, T, H, K", queries)
+        if self.scalar_gate:
+            expect_shape("g", self.g, "B, T, HV", by_head)
+        expect_shape("beta", self.beta, "B, T, HV", by_head)
+        expect_shape(*(("gk", self.gk) if self.scalar_gate else ("g", self.g)), "B, T, HV, K", by_key)
+        expect_shape("v", self.v, "B, T, HV, V", by_value)
+        expect_shape("gv", self.gv, "B, T, HV, V", by_value)
+        expect_shape("out", self.out, "B, T, HV, V", by_value)
         expect_writable("out", self.out)
         if not 0 < keys <= MOST_KEYS or values == 0:
             raise ValueError(f"the head size K must be from 1 to {MOST_KEYS} and V positive, not {keys} and {values}")
         if not 0 < heads <= value_heads or value_heads % heads:
             raise ValueError(f"the {value_heads} value heads must be a positive multiple of the {heads} key heads")
+        self.sequences, self.longest = batches, tokens
         self.state_shape = (value_heads, values, keys) if self.state_v_first else (value_heads, keys, values)
 
     def _check_activations(self) -> None:
-        value_heads, keys = self.v.shape[2], self.q.shape[3]
         for name in ("g", "A_log") if self.scalar_gate and self.use_gate_in_kernel else ():
             if getattr(self, name) is None:
                 raise ValueError(f"`use_gate_in_kernel=True` needs `{name}`")
         if self.allow_neg_eigval and not self.use_beta_sigmoid_in_kernel:
             raise ValueError("`allow_neg_eigval` needs `use_beta_sigmoid_in_kernel=True`")
-        for name in ("A_log", "dt_bias", "lower_bound"):
-            if getattr(self, name) is not None and not self.use_gate_in_kernel:
-                raise ValueError(f"`{name}` is only used with `use_gate_in_kernel=True`")
+        if not self.use_gate_in_kernel:
+            for name in ("A_log", "dt_bias", "lower_bound"):
+                if getattr(self, name) is not None:
+                    raise ValueError(f"`{name}` is only used with `use_gate_in_kernel=True`")
+            return
+        value_heads, keys = self.v.shape[2], self.q.shape[3]
         if self.lower_bound is not None and not -math.inf < self.lower_bound <= 0:
             raise ValueError(f"`lower_bound` is a log decay, so it must be finite and not positive: {self.lower_bound}")
         biases = ("HV", value_heads) if self.scalar_gate else ("HV * K", value_heads * keys)
@@ -168,8 +188,7 @@ class Call:
                 expect_shape(name, getattr(self, name), axes, (size,))
 
     def _check_sequences(self) -> None:
-        (self.sequences, self.longest), offsets = self.q.shape[:2], self.cu_seqlens
-        if offsets is not None:
+        if (offsets := self.cu_seqlens) is not None:
             if self.sequences != 1:
                 raise ValueError(f"with `cu_seqlens`, the sequences are packed in a batch of 1, not {self.sequences}")
             if offsets.ndim != 1 or offsets.shape[0] == 0:
@@ -196,8 +215,9 @@ class Call:
                 if len(set(used)) < len(used) or not all(0 <= slot < count for slot in used):
                     raise ValueError(f"`ssm_state_indices` must be -1 or distinct slots of the pool's {count}")
         axes = "N, HV, V, K" if self.state_v_first else "N, HV, K, V"
-        for name in ("initial_state", "final_state"):
-            expect_shape(name, getattr(self, name), axes, (count, *self.state_shape))
+        shape = count, *self.state_shape
+        expect_shape("initial_state", self.initial_state, axes, shape)
+        expect_shape("final_state", self.final_state, axes, shape)
         expect_writable("final_state", self.final_state)
 
     def check_prefill(self, page: int, host_offsets: Array, max_num_seqs: int | None, cp_context: object) -> None:
@@ -251,16 +271,17 @@ class Call:
             final = arrays.empty(q, (self.sequences, *self.state_shape), f32)
         if self.sequences == 0:
             return out, final
-        options, value_heads = {**self.options(), "page": page}, v.shape[2]
+        options, value_heads = self.options(), self.state_shape[0]
+        options["page"] = page
         if slots is not None and slots.ndim == 2:
             chunked, options["slots_each"] = False, slots.shape[1]
         chunked = chunked and self._can_chunk(None if pages is None else page)
         if not self.scalar_gate:
-            gates = [aligned(self.g)]
+            gates = [arrays.aligned(self.g)]
         else:
             gates = [by_heads(self.g)[..., None]] if chunked else [by_heads(self.g), aligned(self.gk), aligned(self.gv)]
         arguments = (
-            *map(aligned, (q, self.k, v)),
+            *map(arrays.aligned, (q, self.k, v)),
             *gates,
             by_heads(self.beta),
             dense(self.A_log, value_heads),
@@ -282,7 +303,7 @@ class Call:
     def _can_chunk(self, page: int | None) -> bool:
         if self.scalar_gate and page and page % scalar_chunks.CHUNK:
             return False
-        narrow = {arrays.dtype_of(self.q), arrays.dtype_of(self.v)} in ({bf16}, {f16})
+        narrow = (dtype := arrays.dtype_of(self.q)) is arrays.dtype_of(self.v) and dtype in (bf16, f16)
         return narrow and self.q.shape[1] > 0 and arrays.target(self.q).name in prefill.targets
 
     def _launch_chunked(self, arguments: tuple[Any, ...], options: dict[str, Any], page: int) -> None:

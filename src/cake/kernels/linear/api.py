@@ -21,12 +21,13 @@ def linear(x: Array, weight: Array, bias: Array | None = None, *, out: Array | N
 
 
 def _result_shape(x: Array, weight: Array, bias: Array | None) -> tuple[int, ...]:
-    if x.ndim < 1 or weight.ndim != 2 or x.shape[-1] != weight.shape[1]:
-        raise ValueError(f"linear takes shapes [..., K] and [N, K], not {tuple(x.shape)} and {tuple(weight.shape)}")
-    n = weight.shape[0]
+    inputs, weights = tuple(x.shape), tuple(weight.shape)
+    if not inputs or len(weights) != 2 or inputs[-1] != weights[1]:
+        raise ValueError(f"linear takes shapes [..., K] and [N, K], not {inputs} and {weights}")
+    n = weights[0]
     if bias is not None and tuple(bias.shape) != (n,):
         raise ValueError(f"`bias` must have shape ({n},), not {tuple(bias.shape)}")
-    return *x.shape[:-1], n
+    return *inputs[:-1], n
 
 
 def _allocate(x: Array, weight: Array, bias: Array | None = None) -> Array:

@@ -26,7 +26,7 @@ def _results(**given: Any) -> tuple[Array, Array]:
     q, v, offsets = given["q"], given["v"], given["cu_seqlens"]
     sizes = (v.shape[3], q.shape[3]) if _v_first(given) else (q.shape[3], v.shape[3])
     states = (q.shape[0] if offsets is None else offsets.shape[0] - 1, v.shape[2], *sizes)
-    return arrays.empty(v, v.shape), arrays.empty(q, states if given["output_final_state"] else (0,), f32)
+    return arrays.empty(v, v.shape), arrays.empty(q, states, f32) if given["output_final_state"] else None
 
 
 def _backward(upstream: tuple[Array, Array], outputs: Any, **given: Any) -> dict[str, Array]:
@@ -44,8 +44,7 @@ def _training_operator(function: Callable[..., Any]) -> Callable[..., Any]:
     """The function as an operator that writes to no argument, and whose final state is empty unless asked for."""
 
     def forward(**given: Any) -> tuple[Array, Array]:
-        out, final = function(**given)
-        return out, arrays.empty(out, (0,), f32) if final is None else final
+        return function(**given)
 
     vars(forward)["__signature__"] = inspect.signature(function).replace(return_annotation="tuple[Array, Array]")
     return operator(
