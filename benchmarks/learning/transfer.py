@@ -23,12 +23,12 @@ from cake.evolve import loop
 from cake.evolve.contracts import find_contract
 from cake.evolve.evaluate.evaluator import Evaluator
 from cake.evolve.evaluate.similarity import family_of
-from cake.evolve.learn import transfer
+from cake.evolve.learn import margins, transfer
 from cake.evolve.learn.evidence import Sample, samples_of
 from cake.evolve.learn.features import structure_of
 from cake.evolve.learn.gate import Gate
 from cake.evolve.learn.harness import Harness
-from cake.evolve.learn.timings import Timed, grouped, timed_measurement, timed_samples
+from cake.evolve.learn.timings import Timed, grouped, timed_rows, timed_samples
 from cake.evolve.proposers import Search
 from cake.evolve.records import Candidate, Finding, Measurement, Screening
 from cake.evolve.session import SEEDED_PLATEAU
@@ -94,7 +94,7 @@ class KeptWorkload:
         calibration = replace(calibration_for("sm_90a"), rates=rates_without(rows[0].family))
         self.family, self.name = family, rows[0].workload
         self._estimates = [estimate(each.program, each.shape, data=each.data, calibration=calibration) for each in rows]
-        self.timed = [*map(timed_measurement, rows, self._estimates)]
+        self.timed = list(timed_rows(rows, self._estimates))
         self._families = [family_of(each.program) for each in rows]
 
     def space(self, chance):
@@ -125,7 +125,6 @@ class KeptFunction(KeptWorkload):
 
     def __init__(self, rows):
         super().__init__(rows[0].workload, rows)
-        self.timed = [replace(each, source=row.variant.split()[0]) for each, row in zip(self.timed, rows, strict=True)]
 
     def space(self, chance):
         """The search starts from the schedules' defaults, as `cake.optimize` does."""
@@ -202,7 +201,7 @@ def search(space, harness, seed):
 def learn(timed):
     """All that is derived from these times and passes the gate."""
     gate = Gate(Harness(), [], timed)
-    for proposal in list(transfer.derive(timed, gate.harness)):
+    for proposal in [*transfer.derive(timed, gate.harness), *margins.derive(timed, gate.harness)]:
         if all(check.passed for check in gate.judge(proposal)):
             gate.harness = gate.harness.with_change(proposal.change)
     return gate.harness

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 _released.install()
+_primitives: dict[str, Any] | None = None
+"""What a harness adds to the language. Until a command chooses one, the package's own does."""
 
 
 def __getattr__(name: str) -> Any:
@@ -26,6 +28,10 @@ def __getattr__(name: str) -> Any:
         globals().update({key: getattr(public, key) for key in public.__all__}, __all__=public.__all__)
         if name in globals():
             return globals()[name]
+        if _primitives is None:
+            import_module("cake.evolve.learn.harness").shipped().extend_language()
+        if _primitives and name in _primitives:
+            return _primitives[name]
     raise AttributeError(f"module 'cake' has no attribute {name!r}")
 
 

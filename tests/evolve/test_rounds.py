@@ -13,7 +13,7 @@ from cake.evolve.agents import study, tools, workspace
 from cake.evolve.evaluate import counting, measuring
 from cake.evolve.evaluate.evaluator import Evaluator
 from cake.evolve.learn.harness import Harness
-from cake.evolve.records import Candidate
+from cake.evolve.records import Candidate, Measurement
 
 SOURCE = """/* cake-launch
 [[launch]]
@@ -90,6 +90,19 @@ def test_a_round_returns_times_and_counters_and_opens_the_next(agents, ncu, cli,
     fake.on_launch = lambda launch: launched.append(launch.name)
     counting.launch(a.setup, measuring.Survivor(a.entry(1).candidate.source, []))
     assert launched.count("right") == 1
+
+
+def test_on_another_kind_of_card_the_leaders_are_timed_again(agents):
+    run, said = agents[0], []
+    first = submit(run, "right")
+    for purpose in ("search", "confirm"):
+        run.measured(purpose, {first.id: Measurement("measured", time_us=1e-3, card="a faster card")})
+    run.set("rounds_measured", 1)
+    submit(run, "later")
+    Evaluator(run, InProcess(), said.append).measure([run.entry(2)])
+    first, later = run.entries()
+    assert first.latest.card == later.latest.card != "a faster card" and first.confirmation is None
+    assert first.elsewhere == {"a faster card": 1e-3} and "timed on a faster card before" in said[1]
 
 
 @pytest.mark.exhaustive

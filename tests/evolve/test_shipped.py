@@ -39,7 +39,7 @@ def test_a_run_begins_with_it_under_the_users_own_changes(cli):
     assert cli("evolve", "contract.py", "--budget", 1, "--run", "run").status == 0
     harness = Run(Path("run")).setup.harness
     assert {change.name for change in harness.changes} == {change.name for change in shipped().changes}
-    assert harness.margin("sm_90a", "settings") == 1.2 and harness.changes[-1].body == {"advice": "Mine."}
+    assert harness.margins("sm_90a") == shipped().margins("sm_90a") and harness.changes[-1].body == {"advice": "Mine."}
     assert "more_stages" not in cli("learn", "--json").json["shipped"]
     assert cli("learn", "--rollback", 0, "--harness", "none").status == 2
 

@@ -8,12 +8,15 @@ import pytest
 
 from cake.cost import estimate, measurements
 from cake.dispatch import loading
-from cake.evolve import loop
 from cake.evolve.learn import harness as harnesses
+from cake.evolve.learn import margins
 from cake.evolve.learn.features import structure_of
+from cake.evolve.learn.gate import Gate
 from cake.evolve.learn.harness import Change, Harness, Versions
+from cake.evolve.learn.timings import Timed
 from cake.evolve.proposers import Search
 from cake.evolve.records import GUESSED, Candidate, Finding, Measurement, Screening
+from cake.evolve.shortlist import shortlist
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 LARGE = ("seed.py", "--shape", f"N={1 << 20}")
@@ -72,10 +75,10 @@ def test_a_margin_spares_measurements_until_the_favourite_is_beaten(new_run, see
     for at, estimate_us in enumerate([100, 108, 118, 150, 200]):
         id = run.add(Candidate(seed, parameters={"warps": at}))
         run.screened(id, Screening(estimate_us=estimate_us, findings=guess * (at == 4)))
-    assert [each.id for each in loop.shortlist(run.entries(), 5)] == [1, 2, 3, 4, 5]
-    assert [each.id for each in loop.shortlist(run.entries(), 5, 1.1)] == [1, 2, 5]
+    assert [each.id for each in shortlist(run.entries(), 5, {})] == [1, 2, 3, 4, 5]
+    assert [each.id for each in shortlist(run.entries(), 5, {"settings": 1.1})] == [1, 2, 5]
     run.measured("search", {1: Measurement("measured", time_us=110), 2: Measurement("measured", time_us=105)})
-    assert [each.id for each in loop.shortlist(run.entries(), 5, 1.1)] == [3, 5]
+    assert [each.id for each in shortlist(run.entries(), 5, {"settings": 1.1})] == [3, 5]
 
 
 def test_a_programs_own_calibration_replaces_the_general_ones():
@@ -110,3 +113,27 @@ def test_features_are_read_from_the_ir():
 def test_a_condition_that_could_never_hold_is_refused(kind, body, complaint):
     with pytest.raises(ValueError, match=complaint):
         Change(kind, "mine", body).validate()
+
+
+def test_settings_of_a_generated_schedule_are_spared_if_they_tie_or_cannot_catch_up(new_run, seed):
+    run, behind = new_run(), seed + "# Another schedule.\n"
+    for source, time_us in ((seed, 100), (behind, 110)):
+        id = run.add(Candidate(source, proposer="generator"))
+        run.screened(id, Screening(estimate_us=100))
+        run.measured("search", {id: Measurement("measured", time_us=time_us)})
+    for at, (source, estimate_us) in enumerate([(seed, 100.1), (seed, 104), (behind, 98), (behind, 90)]):
+        run.screened(run.add(Candidate(source, parameters={"warps": at + 1})), Screening(estimate_us=estimate_us))
+    every = [{}, {"ties": 1.0025}, {"times": 1.02}]
+    chosen = [sorted(each.id for each in shortlist(run.entries(), 5, margin)) for margin in every]
+    assert chosen == [[3, 4, 5, 6], [4, 5, 6], [3, 4, 6]]
+
+
+@pytest.mark.parametrize(("tie_us", "passes"), [(101, True), (90, False)])
+def test_ties_are_spared_only_if_none_won_in_the_workloads_that_were_held_out(tie_us, passes):
+    program, timed = loading.load("seed.py").trace(), []
+    for name in "abcdef":
+        default = Timed(name, name, name, "01", program, 100, "H100", 100, "DRAM", {}, is_generated_default=True)
+        time_us = tie_us if name == "c" else 101
+        timed += [default, replace(default, name=f"{name} tie", time_us=time_us, is_generated_default=False)]
+    (ties,) = [each for each in margins.derive(timed, Harness()) if each.change.name == "margin_ties_sm_90a"]
+    assert [check.passed for check in Gate(Harness(), [], timed).judge(ties)] == [True, True, passes]

@@ -48,7 +48,8 @@ def _usual_path(run: Run) -> Path:
 
 
 def _primitives(run: Run, entry: Entry) -> dict[str, str]:
-    return {name: text for name, text in run.setup.harness.modules.items() if re.search(rf"\b{name}\b", entry.text)}
+    own = run.setup.harness.own_modules
+    return {name: text for name, text in own.items() if re.search(rf"\b{name}\b", entry.text)}
 
 
 def _modules(run: Run, entry: Entry) -> dict[Path, str]:

@@ -6,7 +6,6 @@ import itertools
 import math
 import re
 import time
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,12 +16,13 @@ from cake.evolve.evaluate import similarity
 from cake.evolve.evaluate.evaluator import Evaluator
 from cake.evolve.evaluate.leader import simulate_leaders
 from cake.evolve.floor import floor_of
-from cake.evolve.learn.harness import MARGINS, Harness
+from cake.evolve.learn.harness import Harness
 from cake.evolve.proposers import Proposer
-from cake.evolve.records import GUESSED, Arm, Candidate
-from cake.evolve.store import FILE, Entry, Run, Setup, winner
+from cake.evolve.records import Arm, Candidate
+from cake.evolve.shortlist import shortlist
+from cake.evolve.store import FILE, Run, Setup, winner
 
-GENERATION, GAIN, COULD_WIN = 12, 0.01, 1.5
+GENERATION, GAIN = 12, 0.01
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def start(
         note = re.sub(r"^\d+-", "", path.stem).replace("-", " ")
         settings["seeds"] = [*settings.get("seeds", ()), asdict(replace(candidate, proposer="generator", note=note))]
         modules |= neighbours
-    for name in ["best.py", "best.cu", *(f"{each}.py" for each in [*modules, *harness.modules])]:
+    for name in ["best.py", "best.cu", *(f"{each}.py" for each in [*modules, *harness.own_modules])]:
         if (folder / name).exists() and not (folder / FILE).exists():
             raise ValueError(f"a run would overwrite {folder / name}: choose another folder")
     forbidden = None if seed else similarity.library_fingerprints() if arm == "ir" else {}
@@ -121,52 +121,12 @@ def _measure_generation(evaluator: Evaluator, budget: Budget) -> None:
     run = evaluator.run
     entries, chosen = run.entries(), run.setting("shortlist", {"among": 0, "ids": []})
     if chosen["among"] < len(entries):
-        margins = [run.setup.harness.margin(run.setup.contract.workload.target, among) for among in MARGINS]
+        margins = run.setup.harness.margins(run.setup.contract.workload.target)
         unfinished = [id for id in chosen["ids"] if entries[id - 1].status == "passed"]
-        ids = unfinished + [entry.id for entry in shortlist(entries, budget.measured, *margins)]
+        ids = unfinished + [entry.id for entry in shortlist(entries, budget.measured, margins)]
         chosen = {"among": len(entries), "ids": ids}
         run.set("shortlist", chosen)
     evaluator.measure([entry for entry in entries if entry.id in chosen["ids"] and entry.status == "passed"])
-
-
-def shortlist(
-    entries: Sequence[Entry], count: int, among_settings: float | None = None, among_sources: float | None = None
-) -> list[Entry]:
-    """The seed, the model's favourites, and two that it may misjudge: a new family and the leader's last child.
-
-    The margins are learned: a candidate that is estimated further than that behind the best is not measured.
-    """
-    waiting = sorted((entry for entry in entries if entry.status == "passed"), key=lambda entry: entry.rank)
-    measured = sorted((entry for entry in entries if entry.time_us), key=lambda entry: entry.rank)
-    waiting = [entry for entry in waiting if not entry.slow] or waiting[: 0 if measured else 1]
-    if among_settings:
-        waiting = [entry for entry in waiting if not _is_outclassed(entry, [*measured, *waiting], among_settings)]
-    tried = {entry.family for entry in measured}
-    seed = [entry for entry in entries if entry.candidate.proposer == "seed" and entry.status == "passed"]
-    # The model is less sure between structures than within one, so each that could win is timed.
-    if any(entry.candidate.proposer == "generator" for entry in entries):
-        least = min((each.estimate_us for each in [*waiting, *measured] if each.estimate_us), default=math.inf)
-        waiting = [
-            each
-            for each in waiting
-            if (each.estimate_us or 0) < (among_sources or COULD_WIN) * least or each.candidate.proposer == "model"
-        ]
-        seed += [each for each in waiting if each.candidate.proposer == "generator"]
-    favourites = waiting[: max(1, count - 2)]
-    rest = [entry for entry in waiting if entry not in favourites and entry not in seed]
-    novel = [entry for entry in rest if entry.family not in tried | {each.family for each in favourites}]
-    children = [entry for entry in reversed(rest) if measured and entry.candidate.parent == measured[0].id]
-    others = {entry.id: entry for entry in [*favourites, *novel[:1], *children[:1], *rest] if entry not in seed}
-    return [*seed, *list(others.values())[:count]]
-
-
-def _is_outclassed(entry: Entry, ranked: Sequence[Entry], margin: float) -> bool:
-    """By another setting of its source. Once the model's favourite is measured, the fastest's estimate is the bar."""
-    kin = [each for each in ranked if each.estimate_us and each.candidate.source == entry.candidate.source]
-    if entry not in kin or any(found.code == GUESSED for found in entry.findings):
-        return False
-    favourite = min(kin, key=lambda each: each.estimate_us or 0)
-    return (entry.estimate_us or 0) > margin * ((kin[0] if favourite.time_us else favourite).estimate_us or 0)
 
 
 def _has_new_seeds(run: Run) -> bool:

@@ -80,6 +80,8 @@ class Entry:
     confirmation: Measurement | None
     held_back: bool = False
     """Its proof is incomplete, and the user has not allowed that to beat a finished one."""
+    elsewhere: dict[str, float] = field(default_factory=dict)
+    """Its times on other kinds of card than the run's latest. They rank nothing."""
 
     @property
     def open_questions(self) -> list[str]:
@@ -280,13 +282,18 @@ class Run:
                 yield {key: json.loads(each or "{}") if key in _JSON else each for key, each in dict(row).items()}
 
         findings, measurements, entries = defaultdict(list), {}, []
+        elsewhere: dict[int, dict[str, float]] = defaultdict(dict)
+        card = self._value("SELECT card FROM measurements WHERE card != '' ORDER BY rowid DESC")
         strict = not self.setting("allow_incomplete")
         with _naming(self.folder / FILE):
             for row in rows("findings", "candidate"):
                 findings[row["candidate"]].append(_record(Finding, row))
             for row in rows("measurements", "candidate"):
-                samples = tuple(row["samples_us"])
-                measurements[row["candidate"], row["purpose"]] = _record(Measurement, row, samples_us=samples)
+                if row["card"] and row["card"] != card:
+                    elsewhere[row["candidate"]][row["card"]] = row["time_us"]
+                else:
+                    samples = tuple(row["samples_us"])
+                    measurements[row["candidate"], row["purpose"]] = _record(Measurement, row, samples_us=samples)
             for row in rows("candidates", "id"):
                 if (candidate := _record(Candidate, row)).key != row["key"]:
                     raise ValueError(f"candidate {row['id']} is not the text that was stored")
@@ -299,6 +306,7 @@ class Run:
                     measurement=measurements.get((row["id"], "search")),
                     confirmation=measurements.get((row["id"], "confirm")),
                     held_back=strict and row["verdict"] == "incomplete",
+                    elsewhere=elsewhere[row["id"]],
                 )
                 entries.append(entry)
         return entries

@@ -161,11 +161,12 @@ def merge(run: Run, copy: Run) -> int:
         for theirs in copy.entries():
             id = run.find(theirs.candidate)
             ours = run.entry(id) if id else None
-            findings = tuple(found for found in theirs.findings if found.stage == "gpu")
+            findings = tuple(each for each in theirs.findings if each.stage == "gpu")
             for purpose, field in (("search", "measurement"), ("confirm", "confirmation")):
-                if ours and getattr(theirs, field) and not getattr(ours, field):
-                    new = tuple(found for found in findings if found not in run.entry(ours.id).findings)
-                    run.measured(purpose, {ours.id: replace(getattr(theirs, field), findings=new)})
+                found, own = getattr(theirs, field), getattr(ours, field, None)
+                if ours and found and (not own or found.card not in ("", own.card)):
+                    new = tuple(each for each in findings if each not in run.entry(ours.id).findings)
+                    run.measured(purpose, {ours.id: replace(found, findings=new)})
                     taken += 1
             if ours and (counters := copy.counters(theirs.id)):
                 run.set_counters(ours.id, counters)

@@ -80,6 +80,23 @@ class Evaluator:
         return [self.pool.submit(Task("cpu", call, screening.SECONDS)) for call in calls]
 
     def measure(self, entries: Sequence[Entry]) -> None:
+        self._measure_each(entries)
+        self._follow_card()
+
+    def _follow_card(self) -> None:
+        """Times on two kinds of card do not compare, so the leaders on an earlier kind are timed again."""
+        entries, leaders = [entry for entry in self.run.entries() if entry.valid], {}
+        for card in {card for entry in entries for card in entry.elsewhere}:
+            times = sorted(
+                (each.held_back, each.elsewhere[card], each.id) for each in entries if card in each.elsewhere
+            )
+            leaders |= {id: card for *_, id in times[:FINALISTS]}
+        if again := [entry for entry in entries if entry.id in leaders and not entry.latest]:
+            self.tell(f"This run was timed on {leaders[again[0].id]} before, so its leaders there are timed again.")
+            self.run.set("baselines", {})
+            self._measure_each(again)
+
+    def _measure_each(self, entries: Sequence[Entry]) -> None:
         """One task for each, so that a crash or a hang has one owner."""
         futures = {self._start_measuring([entry]): entry for entry in entries}
         for future in self.finished(futures, last=True):
@@ -89,7 +106,7 @@ class Evaluator:
     def confirm(self) -> None:
         """Measure the fastest few again, side by side on new inputs, until the leader is one that has been."""
         while True:
-            measured = [entry for entry in self.run.entries() if entry.status == "measured"]
+            measured = [entry for entry in self.run.entries() if entry.status == "measured" and entry.latest]
             finalists = sorted(measured, key=_first_time)[:FINALISTS]
             if all(entry.confirmation for entry in finalists):
                 return
@@ -103,6 +120,7 @@ class Evaluator:
                 alone = {self._start_measuring([entry], fresh=True): entry.id for entry in finalists}
                 results = {alone[future]: self._measurement(future) for future in self.finished(alone, last=True)}
             self._record("confirm", results)
+            self._follow_card()
 
     def count(self, entries: Sequence[Entry]) -> None:
         """Keep Nsight Compute's counters for each, or the reason why there are none."""
@@ -176,6 +194,7 @@ def summary_line(entry: Entry) -> str:
     else:
         outcome = f"estimated {entry.estimate_us:.1f} us" if entry.estimate_us else "not timed, and no estimate"
         outcome += ", but it spills or serializes" * entry.slow
+        outcome += "".join(f", {time_us:.1f} us on {card}" for card, time_us in entry.elsewhere.items())
     outcome += f", verdict {entry.verdict}" * (entry.valid and entry.verdict not in ("", "proved"))
     return (
         f"{entry.id:>4}  {entry.status:<8}  {outcome}"
@@ -225,7 +244,7 @@ def outcome(run: Run) -> dict[str, Any]:
         "tokens": run.tokens,
         "compilations": sum(entry.compiled for entry in entries),
         "wasted_compilations": sum(entry.compiled and (entry.slow or not entry.valid) for entry in entries),
-        "gpu_evaluations": sum(entry.measurement is not None for entry in entries),
+        "gpu_evaluations": sum(bool(entry.measurement or entry.elsewhere) for entry in entries),
         "candidates": [{**entry.to_json(), "counters": run.counters(entry.id)} for entry in entries],
     }
 

@@ -33,7 +33,8 @@ _one_at_a_time = threading.Lock()
 def trace_candidate(setup: Setup, candidate: Candidate, result: Screening, seconds: int = SECONDS) -> list[Program]:
     """At the timed shape, then each small one. `result` gets the entry point and choices, even on a `Refusal`."""
     setup.harness.define_primitives()
-    workload, modules = setup.contract.workload, {**setup.modules, **setup.harness.modules}
+    workload, learned = setup.contract.workload, {name: f"cake_learned_{name}" for name in setup.harness.modules}
+    modules = setup.modules | {learned[name]: source for name, source in setup.harness.modules.items()}
     request = {
         "entry": candidate.entry,
         "parameters": candidate.parameters,
@@ -47,7 +48,7 @@ def trace_candidate(setup: Setup, candidate: Candidate, result: Screening, secon
             for shape in (workload.shape, *workload.small_shapes)
         ],
         "modules": list(setup.modules),
-        "primitives": list(setup.harness.modules),
+        "primitives": learned,
         "library": setup.forbidden is None,
         "limits": {"RLIMIT_CPU": seconds, "RLIMIT_AS": MEMORY_BYTES, "RLIMIT_FSIZE": OUTPUT_BYTES, "RLIMIT_CORE": 0},
     }

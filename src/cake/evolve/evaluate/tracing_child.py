@@ -138,8 +138,8 @@ def trace_in(folder: str) -> None:
     sys.path.insert(0, folder)  # The run's copies of the seed's neighbours, and not the originals.
     request, reply = json.loads(Path(REQUEST).read_bytes()), Path(REPLY).open("w")  # noqa: SIM115
     os.dup2(2, 1)
-    for name in request["primitives"]:
-        setattr(cake, name, getattr(loading.run_file(Path(f"{name}.py")), name))
+    learned = request["primitives"]
+    cake._primitives = {name: getattr(loading.run_file(Path(f"{learned[name]}.py")), name) for name in learned}
     restrict(request)
     answered = answer(request)
     try:

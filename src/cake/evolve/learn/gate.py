@@ -10,14 +10,14 @@ from typing import Any
 
 import cake._public
 from cake.evolve.evaluate.screening import screen
-from cake.evolve.learn import deriving, transfer
+from cake.evolve.learn import deriving, margins, transfer
 from cake.evolve.learn.deriving import Proposal
 from cake.evolve.learn.evidence import Sample
-from cake.evolve.learn.harness import Harness, module_of
+from cake.evolve.learn.harness import Harness, instructions_in, module_of
 from cake.evolve.learn.tactics import Tactic
 from cake.evolve.learn.timings import Timed, timed_samples
 from cake.ir.node import find
-from cake.ir.program import Instruction, Program
+from cake.ir.program import Program
 from cake.ir.serialize import from_json
 
 EVIDENCE, CORPUS, HELD_OUT = "catches its evidence", "refuses nothing valid", "does not worsen what is held out"
@@ -85,8 +85,7 @@ class Gate:
     def _primitive(self, proposal: Proposal, changed: Harness) -> Iterator[Check]:
         name = proposal.change.name
         module = module_of(name, proposal.change.body)
-        own = [item for item in vars(module).values() if isinstance(item, type) and item.__module__ == module.__name__]
-        classes = [cls for cls in own if issubclass(cls, Instruction)]
+        classes = instructions_in(module)
         lacking = [method for cls in classes for method in ANALYSES if method not in vars(cls)]
         whole = len(classes) == 1 and not lacking and callable(getattr(module, name, None))
         yield Check(
@@ -129,14 +128,11 @@ class Gate:
 
     def _margin(self, proposal: Proposal, changed: Harness, margin: dict[str, Any]) -> Iterator[Check]:
         timed = [each for each in self.timed if each.program.target == margin["target"]]
+        among, ratio = margin["among"], margin["ratio"]
         for name, fitted in ((EVIDENCE, True), (HELD_OUT, False)):
-            part = [
-                each
-                for each in transfer.contests(timed, margin["among"])
-                if (each[0].name in proposal.evidence) == fitted
-            ]
-            found = sum(transfer.needed_margin(contest, changed) <= margin["ratio"] for contest in part)
-            yield Check(name, 0 < found == len(part), f"the fastest is within it in {found} of {len(part)} workloads")
+            part = [each for each in margins.contests(timed, among) if (each[0].name in proposal.evidence) == fitted]
+            found = sum(margins.keeps_a_winner(contest, among, ratio, changed) for contest in part)
+            yield Check(name, 0 < found == len(part), f"the fastest is measured in {found} of {len(part)} workloads")
 
     def _tactic(self, proposal: Proposal, changed: Harness) -> Iterator[Check]:
         tactic = Tactic(name=proposal.change.name, **proposal.change.body)

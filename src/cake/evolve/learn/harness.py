@@ -19,7 +19,8 @@ from cake.evolve.learn import features
 from cake.evolve.learn.tactics import BUILT_IN, Tactic
 from cake.evolve.modules import write_file
 from cake.ir.diagnostics import Diagnostic
-from cake.ir.program import Program
+from cake.ir.node import Node
+from cake.ir.program import Instruction, Program
 from cake.targets import target_named
 from cake.verify import Report, Subject
 
@@ -28,7 +29,7 @@ FORMAT, VERSION = "cake-harness", 2
 SHIPPED = Path(__file__).with_name("shipped.json")
 NONE = Path("none")
 """As a harness's folder: nothing learned, not even what the package ships."""
-MARGINS = ("settings", "sources")
+MARGINS = ("settings", "sources", "times", "ties")
 Kind = Literal["rule", "primitive", "calibration", "tactic"]
 KINDS = ("rule", "primitive", "calibration", "tactic")
 
@@ -65,7 +66,7 @@ def _validate_calibration(body: dict[str, Any]) -> None:
             raise ValueError(f"`per` is not one of the features {', '.join(features.NAMES)}")
     margin = body.get("margin")
     if margin is not None and not (margin["target"] and margin["among"] in MARGINS and margin["ratio"] >= 1):
-        raise ValueError(f"a margin needs a `target`, `among` {' or '.join(MARGINS)}, and a `ratio` of 1 or more")
+        raise ValueError(f"a margin needs a `target`, `among` one of {', '.join(MARGINS)}, and a `ratio` of 1 or more")
 
 
 def cause_of(problem: Exception) -> str:
@@ -103,18 +104,25 @@ class Harness:
         return {change.name: change.body for change in self.of_kind("primitive")}
 
     @property
+    def own_modules(self) -> dict[str, str]:
+        """Those that the package does not ship, so that a schedule needs them beside it."""
+        given = [change for change in self.of_kind("primitive") if change in shipped().changes]
+        return {change.name: change.body for change in self.of_kind("primitive") if change not in given}
+
+    @property
     def tactics(self) -> list[Tactic]:
         return [*(Tactic(name=change.name, **change.body) for change in self.of_kind("tactic")), *BUILT_IN]
 
     def define_primitives(self) -> None:
         """Before IR that uses them is loaded."""
         for name, source in self.modules.items():
-            module_of(name, source)
+            module = module_of(name, source)
+            # Another harness's primitive of this name may have been defined since.
+            Node.registry.update({cls.__name__: cls for cls in instructions_in(module)})
 
     def extend_language(self) -> None:
         """Make each primitive a name of `cake`, for the schedules that this process traces."""
-        for name, source in self.modules.items():
-            setattr(cake, name, getattr(module_of(name, source), name))
+        cake._primitives = {name: getattr(module_of(name, source), name) for name, source in self.modules.items()}
 
     def check(self, program: Program) -> Iterator[Diagnostic]:
         for change in self.of_kind("rule"):
@@ -161,11 +169,10 @@ class Harness:
         note = f"the model's {found.time_us:.1f} us is corrected by a learned calibration; `cake learn` lists them"
         return replace(found, time_us=time_us, assumptions=(*found.assumptions, *[note] * (time_us != found.time_us)))
 
-    def margin(self, target: str, among: str) -> float | None:
-        """How many times the least estimate a candidate's may be, and still be worth a measurement."""
-        margins = [change.body.get("margin") for change in self.of_kind("calibration")]
-        ratios = [each["ratio"] for each in margins if each and (each["target"], each["among"]) == (target, among)]
-        return ratios[-1] if ratios else None
+    def margins(self, target: str) -> dict[str, float]:
+        """The ratios that decide which candidates are worth a measurement, by what each is `among`."""
+        every = [change.body.get("margin") for change in self.of_kind("calibration")]
+        return {each["among"]: each["ratio"] for each in every if each and each["target"] == target}
 
 
 def conditions_of(program: Program, bottleneck: str) -> dict[str, str]:
@@ -185,6 +192,11 @@ def module_of(name: str, source: str) -> ModuleType:
     module = sys.modules[f"cake_learned_{name}"] = ModuleType(f"cake_learned_{name}")
     exec(compile(source, f"{name}.py", "exec", dont_inherit=True), vars(module))
     return module
+
+
+def instructions_in(module: ModuleType) -> list[type[Instruction]]:
+    own = [item for item in vars(module).values() if isinstance(item, type) and item.__module__ == module.__name__]
+    return [cls for cls in own if issubclass(cls, Instruction)]
 
 
 class Versions:

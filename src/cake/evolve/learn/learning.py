@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from cake.evolve.agents import briefing
-from cake.evolve.learn import deriving, evidence, transfer
+from cake.evolve.learn import deriving, evidence, margins, transfer
 from cake.evolve.learn.deriving import Proposal, slug
 from cake.evolve.learn.evidence import Group
 from cake.evolve.learn.gate import Check, Gate
@@ -63,6 +63,7 @@ class Learner:
             *deriving.derive_calibrations([each for each in self.gate.timed if each not in self.gate.kept]),
             *deriving.derive_tactics(self.samples),
             *transfer.derive(self.gate.timed, self.gate.harness),
+            *margins.derive(self.gate.timed, self.gate.harness),
         ]
         known = [(change.kind, change.body) for change in self.gate.harness.changes]
         return [each for each in proposals if (each.change.kind, each.change.body) not in known]

@@ -32,6 +32,8 @@ class Timed:
     features: Features
     key: str = ""
     """Equal for one candidate in two runs."""
+    is_generated_default: bool = False
+    """Whether it is a schedule of `cake.optimize`, with the parameters that the generator chose."""
 
 
 def timed_samples(samples: Iterable[Sample]) -> Iterator[Timed]:
@@ -43,20 +45,29 @@ def timed_samples(samples: Iterable[Sample]) -> Iterator[Timed]:
             if found.time_us and not found.guesses:
                 names = sample.name, contract.name, str(sample.run.folder.resolve()), entry.candidate.source
                 model = found.time_us, found.bottleneck, features_of(program, found)
-                yield Timed(*names, program, entry.time_us, entry.latest.card, *model, entry.candidate.key)
+                key, is_default = entry.candidate.key, entry.candidate.proposer == "generator"
+                yield Timed(*names, program, entry.time_us, entry.latest.card, *model, key, is_default)
 
 
 def timed_measurements(path: Path) -> Iterator[Timed]:
-    for each in measurements.load(path):
-        found = estimate(each.program, each.shape, data=each.data, hints=False)
+    rows = measurements.load(path)
+    estimates = [estimate(each.program, each.shape, data=each.data, hints=False) for each in rows]
+    for timed, found in zip(timed_rows(rows, estimates), estimates, strict=True):
         if found.time_us and not found.guesses:
-            yield timed_measurement(each, found)
+            yield timed
 
 
-def timed_measurement(each: measurements.Measurement, found: Estimate) -> Timed:
-    names = f"{each.workload} {each.variant}".strip(), each.program.name, each.workload, each.program.name
-    model = found.time_us or 0.0, found.bottleneck, features_of(each.program, found)
-    return Timed(*names, each.program, each.time_us, each.card, *model)
+def timed_rows(rows: Iterable[measurements.Measurement], estimates: Iterable[Estimate]) -> Iterator[Timed]:
+    """A generated variant begins with its schedule's name, and each schedule's defaults come first."""
+    met = set()
+    for each, found in zip(rows, estimates, strict=True):
+        is_generated = each.family == "generated"
+        source = each.variant.partition(" ")[0] if is_generated else each.program.name
+        names = f"{each.workload} {each.variant}".strip(), each.program.name, each.workload, source
+        model = found.time_us or 0.0, found.bottleneck, features_of(each.program, found)
+        is_default = is_generated and (each.workload, source) not in met
+        met.add((each.workload, source))
+        yield Timed(*names, each.program, each.time_us, each.card, *model, is_generated_default=is_default)
 
 
 def grouped(timed: Iterable[Timed], key: Callable[[Timed], object]) -> list[list[Timed]]:

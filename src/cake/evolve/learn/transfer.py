@@ -15,17 +15,15 @@ from typing import Any
 
 from cake.evolve.learn import features
 from cake.evolve.learn.deriving import SMALLEST_GAIN, Proposal, slug
-from cake.evolve.learn.harness import MARGINS, Change, Harness
+from cake.evolve.learn.harness import Change, Harness
 from cake.evolve.learn.tactics import Tactic
 from cake.evolve.learn.timings import Timed, grouped
 
-FEWEST_SUBJECTS, FEWEST_WORKLOADS, MOST_TERMS = 3, 4, 3
+FEWEST_SUBJECTS, MOST_TERMS = 3, 3
 TELLING_SHARE = 0.3
 """A kernel with less of a share says little about a factor for it."""
 AGREEING = 0.8
 """The share of subjects that must err in one direction."""
-AS_GOOD, SAFETY = 1.01, 1.05
-"""A time within this of the best loses nothing; and a margin is this much wider than any that was needed."""
 Pair = tuple[Timed, Timed]
 
 
@@ -33,7 +31,6 @@ def derive(timed: Sequence[Timed], harness: Harness) -> Iterator[Proposal]:
     """From two thirds of the subjects that show each. The gate has the others."""
     for same_target in grouped(timed, lambda each: each.program.target):
         yield from _corrections(seen_part(same_target), harness)
-        yield from _margins(same_target, harness)
     yield from _tactics(timed)
 
 
@@ -97,35 +94,6 @@ def _correction(timed: Sequence[Timed], term: dict[str, Any], harness: Harness) 
     body = {"terms": [{**term, "when": {"target": target, **when}, "factor": round(factor, 3), "general": True}]}
     name = slug(" ".join(filter(None, [when.get("bottleneck") or next(iter(when), ""), per, target])))
     return Proposal(Change("calibration", name, body, reason), [each.name for each in members])
-
-
-def contests(timed: Iterable[Timed], among: str) -> list[list[Timed]]:
-    """Groups whose members compete for a measurement: one source's `settings`, or a workload's `sources`."""
-    if among == "settings":
-        return [group for group in grouped(timed, lambda each: (each.workload, each.source)) if len(group) > 2]
-    return [group for group in grouped(timed, lambda each: each.workload) if len({each.source for each in group}) > 2]
-
-
-def needed_margin(contest: Sequence[Timed], harness: Harness) -> float:
-    """How far above the least estimate one must measure to find the fastest."""
-    best = min(each.time_us for each in contest)
-    winners = [each for each in contest if each.time_us <= AS_GOOD * best]
-    return min(corrected(harness, each) for each in winners) / min(corrected(harness, each) for each in contest)
-
-
-def _margins(timed: Sequence[Timed], harness: Harness) -> Iterator[Proposal]:
-    for among in MARGINS:
-        seen = contests(seen_part([each for contest in contests(timed, among) for each in contest]), among)
-        if len(seen) >= FEWEST_WORKLOADS and len({contest[0].subject for contest in seen}) > 1:
-            needed, target = max(needed_margin(contest, harness) for contest in seen), timed[0].program.target
-            # A few lucky workloads must not make it tighter than the model's own error.
-            ratio = max(SAFETY * needed, 1 + mean_error(harness, [each for contest in seen for each in contest]))
-            body = {"terms": [], "margin": {"target": target, "among": among, "ratio": round(ratio, 2)}}
-            reason = (
-                f"In {len(seen)} workloads, the fastest of the {among} was estimated within {needed:.2f}x of the least."
-            )
-            change = Change("calibration", slug(f"margin {among} {target}"), body, reason)
-            yield Proposal(change, [each.name for contest in seen for each in contest])
 
 
 def pair_name(pair: Pair) -> str:
