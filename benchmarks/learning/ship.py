@@ -22,11 +22,18 @@ BENCHMARKS = Path(__file__).parents[1]
 TIMES = BENCHMARKS / "cost/measurements"
 EVIDENCE = [
     BENCHMARKS / "learning/first",
+    BENCHMARKS / "learning/gelu",
     *sorted(BENCHMARKS.glob("learning/families/*")),
     *sorted(BENCHMARKS.glob("clean_starts/*-ir")),
-    *(TIMES / f"{name}.json.xz" for name in ("assign", "gemm", "knn", "kda", "others", "serving")),
+    *(
+        TIMES / f"{name}.json.xz"
+        for name in ("assign", "gemm", "knn", "kda", "others", "serving", "families", "sixteen")
+    ),
 ]
+PRIMITIVE = BENCHMARKS.parent / "examples/learn/erf.py"
+WHY_PRIMITIVE = "The candidates for an exact GELU called `cake.erf`, which the language lacked."
 ACCEPTED = (
+    "erf",
     "product_registers_sm_90a_w301",
     "brief_sm_90a",
     "margin_settings_sm_90a",
@@ -53,6 +60,8 @@ def learn(folder):
         if change.kind == "calibration" and change.body["terms"]:
             before, after = (generated_error(each, generated) for each in (Harness(), Harness(0, (change,))))
             print(f"  on the generated operators, the median error goes from {before:.1%} to {after:.1%}")
+    primitive = learner.written("primitive", PRIMITIVE.stem, PRIMITIVE.read_text(), None, WHY_PRIMITIVE)
+    print(describe_proposal(learner.accept(primitive)))
     return replace(learner.gate.harness, version=0)
 
 

@@ -1,4 +1,4 @@
-"""A primitive for `cake learn --add`: the error function, which the exact GELU needs."""
+"""The error function, which the exact GELU needs, as a primitive for `cake learn --add`."""
 
 import math
 from dataclasses import dataclass

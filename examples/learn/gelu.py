@@ -1,4 +1,4 @@
-"""GELU as a NumPy user would write it. The language has no `cake.erf` until the harness learns it."""
+"""GELU as a NumPy user would write it. `cake.erf` is learned: with `--harness none` the language lacks it."""
 
 import cake
 from cake import Out, Tensor, f32

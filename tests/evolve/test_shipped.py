@@ -6,14 +6,18 @@ from pathlib import Path
 
 import pytest
 
+import cake
+from cake.dispatch import loading
 from cake.evolve.contracts import find_contract
 from cake.evolve.evaluate.screening import screen
 from cake.evolve.learn.harness import Change, Versions, shipped
 from cake.evolve.records import Candidate
 from cake.evolve.store import Run, Setup
+from cake.ir.serialize import to_json
 
 ROOT = Path(__file__).parents[2]
 TILES = ROOT / "examples/learn/tiles.py"
+GELU = ROOT / "examples/learn/gelu.py"
 RULE = "L-product_registers_sm_90a_w301"
 
 pytestmark = pytest.mark.usefixtures("contract_file")
@@ -32,6 +36,14 @@ def test_an_estimate_is_corrected_and_names_the_tactics_that_suit(cli):
     alone, learned = (cli("estimate", "seed.py", "--json", *options).json for options in (["--harness", "none"], []))
     assert 1.1 < learned["time_us"] / alone["time_us"] < 1.25 and "learned calibration" in learned["assumptions"][-1]
     assert "more_consumers" in cli("estimate", TILES, "--set", "teams=1", "--json").json["tactics"]
+
+
+def test_its_primitive_is_a_name_of_the_language_unless_the_harness_is_none(cli, monkeypatch):
+    monkeypatch.setattr(cake, "_primitives", None)
+    assert "Erf" in to_json(loading.load(str(GELU)).trace()), "plain Python has it too"
+    assert cli("check", GELU, "--no-compile").status == 0 and cli("estimate", GELU, "--json").json["time_us"]
+    refused = cli("check", GELU, "--no-compile", "--harness", "none")
+    assert refused.status and "no attribute 'erf'" in refused.out + refused.err
 
 
 def test_a_run_begins_with_it_under_the_users_own_changes(cli):

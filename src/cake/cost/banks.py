@@ -9,7 +9,7 @@ import numpy as np
 from cake.cost.lanes import Lanes
 from cake.cost.survey import Survey
 from cake.ir.effects import GlobalAccess, SharedAccess
-from cake.ir.launch import strides_of
+from cake.ir.launch import shape_of, strides_of
 
 LANES = np.arange(32, dtype=np.int32)
 SECTOR, LINE = 32, 128
@@ -40,13 +40,15 @@ def bank_passes(lanes: Lanes, access: SharedAccess, instructions: float, matrice
 
 
 def addresses(lanes: Lanes, access: GlobalAccess) -> np.ndarray:
-    """[32, slots]: the offset in bytes of each element that the warp touches."""
+    """[32, slots]: the offset in bytes of each element that the warp touches. Past a row's end, it is the least."""
     window, layout = access.window, access.layout
     assert layout
     places, address = layout.positions[LANES % layout.threads], np.zeros((32, layout.slots), np.int64)
     for axis, (start, stride) in enumerate(zip(window.start, strides_of(window.tensor, lanes.symbols), strict=True)):
-        along = places[..., window.axes.index(axis)] if axis in window.axes else 0
-        address += (lanes.index(start, layout) + along) * stride * window.tensor.dtype.size
+        at = lanes.index(start, layout) + (places[..., window.axes.index(axis)] if axis in window.axes else 0)
+        address += at * stride * window.tensor.dtype.size
+    if window.start and lanes.is_exact(window.start[-1:]):
+        return np.where(at < shape_of(window.tensor, lanes.symbols)[-1], address, address.min())
     return address
 
 

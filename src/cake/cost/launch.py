@@ -16,7 +16,7 @@ from cake.cost.calibration import Rates
 from cake.cost.engine import Agent, Engine, WhatIf, transfer_cycles
 from cake.cost.occupancy import occupancy, usable_sms
 from cake.cost.prices import DRAM, PORT, RESOURCES, SCHEDULERS, SHARED, TENSOR, instruction_count, product_cycles
-from cake.cost.steps import Outline, Product, Step, Transfer
+from cake.cost.steps import MOST_IN_L1, Outline, Product, Step, Transfer
 from cake.cost.survey import Survey
 from cake.cost.walk import Team, teams_of
 from cake.ir.launch import shape_of
@@ -122,7 +122,7 @@ class Launch:
         return 1 + max(start for start, _ in sweeps) - min(start for start, _ in sweeps) if once else 0.0
 
     def _bytes_between(self, transfer: Transfer, seats: int) -> float:
-        """How much of its tensor the resident blocks read between an earlier pass over the same bytes and this one."""
+        """What the resident blocks bring into L2 between an earlier pass over the same bytes and this one."""
         assert transfer.earlier
         first = transfer.earlier.loops
         common = [own for own, other in zip(transfer.loops, first, strict=False) if own is other]
@@ -132,21 +132,28 @@ class Launch:
             size / _trips(team, common[-1] if common else None)
             for team in self.teams
             for other, size in team.bytes.items()
-            if other.access.window.tensor == transfer.access.window.tensor
-            and any(each is first[-1] for each in other.loops)
+            if not (other.streaming or other.again) and other.sharers < 2
+            if any(each is loop for each in other.loops for loop in (first[-1], *transfer.loops[len(common) :]))
         )
         return one_cluster * self.sms * seats / self.kernel.cluster
 
     def _keep_in_l1(self, room: int, seats: int) -> None:
-        """What all blocks load, such as a layer's gains, only the first block on a multiprocessor fetches."""
+        """A multiprocessor fetches once a short row that is read twice, and what all blocks load, such as gains."""
         held = sum(transfer.held * len(team.warps) for team in self.teams for transfer in team.bytes)
         for transfer in self.traffic if held * seats / self.kernel.cluster > room else ():
             transfer.in_l1 = 0.0
+        for transfer, between in self._read_between.items():
+            if 0 < between / self.sms <= room / 2:
+                transfer.in_l1 = max(transfer.in_l1, min(transfer.again, MOST_IN_L1))
         resident = self.sms * seats
         common = [each for each in self.traffic if each.cacheable and 2 * each.sharers >= resident > 2]
-        if sum(self.traffic[each] for each in common) / self.survey.blocks <= room / 2:
-            for transfer in common:
-                transfer.in_l1 = 1 - (1 - transfer.in_l1) / self.per_sm
+        asked: dict[Tensor, float] = defaultdict(float)
+        for transfer in common:
+            asked[transfer.access.window.tensor] += self.traffic[transfer] / self.survey.blocks
+        distinct = {tensor: min(size, self.size(tensor)) for tensor, size in asked.items()}
+        for transfer in common if sum(distinct.values()) <= room / 2 else ():
+            tensor = transfer.access.window.tensor
+            transfer.in_l1 = 1 - (1 - transfer.in_l1) * distinct[tensor] / max(1.0, asked[tensor]) / self.per_sm
 
     def _sample_balance(self, outlines: list[Outline], odds: Mapping[int, float]) -> None:
         """Where a block works out its own share of the job, walk a few blocks to see how they differ."""

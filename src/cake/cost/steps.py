@@ -30,6 +30,8 @@ _ROUGH = Rates()
 _LATENCIES = {"special": "special_latency", "shuffle": "shuffle_latency", "warp_product": "warp_product_latency"}
 TENSOR_CORES = "tensor cores"
 MMA_OPERATIONS, CREEP_TRIPS, MOST_IN_L1 = 4096, 8, 0.99
+LEAST_REQUEST = 2
+"""L2 spends the time of this many sectors on a line of which fewer are wanted."""
 
 
 def blocks_on(effect: effects.Effect) -> str | None:
@@ -76,7 +78,9 @@ class Transfer(effects.Effect):
     scattered: bool = False
     """Whether a bulk copy's rows lie apart."""
     lines: float = 1.0
-    """How many cache lines a bulk copy touches, for each that aligned rows would."""
+    """How much of L2's time it takes, against whole and aligned lines."""
+    streaming: bool = False
+    """Whether its lines are the first to leave L2."""
     misses: float = 1.0
     """The share of the bytes that DRAM moves."""
     sharers: float = 1.0
@@ -295,7 +299,11 @@ class Outline:
         else:
             address = addresses(self._lanes, access)
             transfer.bytes = SECTOR * len(np.unique(address // SECTOR))
-            counts["passes"] += max(counts["memory"] * len(np.unique(address[:, 0] // LINE)), transfer.bytes / LINE)
+            lines = len(np.unique(address[:, 0] // LINE))
+            first = address[:, : max(1, round(address.shape[1] / max(counts["memory"], 1)))]
+            transfer.lines = max(1.0, LEAST_REQUEST * lines / len(np.unique(first // SECTOR))) if lines > 1 else 1.0
+            counts["passes"] += max(counts["memory"] * lines, transfer.bytes / LINE)
+            transfer.streaming = getattr(instruction, "streaming", False)
             if transfer.cacheable:
                 self._find_reuse(transfer, address)
                 transfer.together = trips_at_once(transfer.loop)
