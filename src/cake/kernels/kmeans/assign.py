@@ -147,10 +147,10 @@ def assign_biased(
                     for scores, found in zip(sums, nearest, strict=True):
                         found.update(scores, base)
             for nth, (row, found) in enumerate(zip(rows, nearest, strict=True)):
+                if among and squares:
+                    store_bounds(among, squares, operands[nth], batch, first + row, found)
                 store = listings[nth].store_labels if listing else store_labels
                 store(labels, x, centroids, batch, first + row, found, doubtful, k)
-                if among and squares:
-                    store_bounds(among, squares, d, batch, first + row, found)
 
 
 @cake.program(target="sm_90a", name="kmeans-assign", static=[D], example=EXAMPLE)
@@ -170,7 +170,7 @@ def assign(
     among: Among | None = None,
     squares: Tensor | None = None,
 ) -> None:
-    """The index of each point's nearest centroid. `among` needs the points' `squares`."""
+    """The index of each point's nearest centroid. `among` needs `squares`, and points that stay in registers."""
     bias = cake.scratch(f32, (x.shape[0], cake.cdiv(centroids.shape[1], width) * width))
     centroid_bias(centroids, bias, count=among and among.centroids)
     tiling = dict(teams=teams, strips=strips, width=width, stages=stages, blocks=blocks)

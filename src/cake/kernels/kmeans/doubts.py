@@ -7,6 +7,8 @@ to two centroids than to the origin.
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
 import cake
@@ -68,6 +70,7 @@ def settle(
     floor: Scalar,
     doubtful: Handover | None,
     span: tuple[Index, Index],
+    sift: bool = True,
 ) -> Scalar:
     """Each lane's label. The whole warp searches again for the doubtful lanes, whose rivals score `floor` or more."""
     label, is_pending = cake.var(guess), is_doubtful & (row < x.shape[1])
@@ -81,7 +84,7 @@ def settle(
             count = cake.minimum(own * own * own, MOST_SETTLED + 1)
             earlier = cake.shuffle(doubtful.counts.atomic("add", count, at=0, mask=first_lane, fetch=True), lane=0)
             pending.set(cake.where(earlier + count > MOST_SETTLED, 0, pending))
-        is_sparse, sift = cake.var(True), metric == "l2" and doubtful is None  # Else the screen takes tight clusters.
+        is_sparse, sift = cake.var(True), sift and metric == "l2" and not doubtful  # The screen takes tight clusters.
         for _ in cake.repeat_while(lambda: (pending != 0) & is_sparse):
             found, served = search_again(x, centroids, span, batch, pending, (row, label, floor), metric, sift)
             label.set(found)
@@ -111,10 +114,10 @@ class Contest:
         self.label.set(label)
         self.is_crowded.set(self.is_crowded | is_crowded)
 
-    def settle_crowded(self, doubtful: Handover | None, span: tuple[Index, Index]) -> None:
+    def settle_crowded(self, doubtful: Handover | None, span: tuple[Index, Index], sift: bool = True) -> None:
         floor = self.best - 2 * uncertainty(self.square, self._problem[0].shape[2], self._metric)[0]
         self.label.set(
-            settle(*self._problem, self.row, self.label, self.is_crowded, self._metric, floor, doubtful, span)
+            settle(*self._problem, self.row, self.label, self.is_crowded, self._metric, floor, doubtful, span, sift)
         )
         self.is_crowded.set(False)
 
@@ -185,15 +188,19 @@ def store_labels(
     labels[batch, row] = label
 
 
-def store_bounds(among: Among, squares: Tensor, d: Index, batch: Index, first: Index, found: KeepingArgmax) -> None:
-    """For the rows from `first`, whose squared norms are in `squares`."""
-    bests = found.best.across_lanes("max")
-    for row, best in zip((first + cake.row_index(bests.layout)).regs, bests.regs, strict=True):
-        square = squares[batch, row]
+def store_bounds(among: Among, squares: Tensor, points: Tile, batch: Index, first: Index, found: KeepingArgmax) -> None:
+    """For the `points` from row `first`. `squares` starts as zeros, and keeps their squared norms for later calls."""
+    bests, is_first_lane = found.best.across_lanes("max"), cake.lane() % found.best.layout.across == 0
+    rows, known = first + cake.row_index(bests.layout), squares.load(bests.layout, at=(batch, first))
+    with cake.when(cake.ballot(reduce(or_, (known == 0).regs)) != 0, rare=True):
+        known.set((points.to(f32) * points.to(f32)).sum(axis=1).relabel(bests.layout))
+        cake.sync_warp()
+        squares.store(known, at=(batch, first))
+    for row, best, square in zip(rows.regs, bests.regs, known.regs, strict=True):
         estimate = square - 2 * best
         # A centroid is no longer than the point and their distance together, which bounds what truncation adds.
-        error = summation_error(d) * (6 * square + 6 * abs(estimate))
-        among.store(batch, row, estimate, error, cake.lane() % found.best.layout.across == 0)
+        error = summation_error(points.shape[1]) * (6 * square + 6 * abs(estimate))
+        among.store(batch, row, estimate, error, is_first_lane)
 
 
 def _still_settling(doubtful: Handover | None) -> AbstractContextManager[None]:

@@ -224,7 +224,7 @@ def merge_parts(
                     score, col, *_ = result_of(part)
                     shortlist.push(col.bitcast(i32), (score >= floor) & (col.bitcast(i32) != winner))
                 contest.subtract_rivals([shortlist])
-            contest.settle_crowded(doubtful, (0, centroids.shape[1]))
+            contest.settle_crowded(doubtful, (0, centroids.shape[1]), sift=not aligned)  # Else the parts have.
         labels[batch, contest.row] = contest.label
 
 

@@ -42,7 +42,7 @@ def assign_guarded(
     listed: InOut[i32, B, "N + 1"] | None,
     count: Tensor[i32, 4] | None,
     bounds: InOut[f32, B, 2, N] | None,
-    squares: Tensor[f32, B, N] | None,
+    squares: InOut[f32, B, N] | None,
     *,
     schedule: Schedule = mma.assign,
     remember: bool = False,

@@ -10,7 +10,7 @@ from cake.dispatch.table import Route
 from cake.ir.dtypes import f16, f32, f64, i32
 from cake.kernels.kmeans.assign import LONGEST_LISTING, assign
 from cake.kernels.kmeans.candidates import TILE
-from cake.kernels.kmeans.exact import assign_exact, assign_narrow, own_distances
+from cake.kernels.kmeans.exact import assign_exact, assign_narrow
 from cake.kernels.kmeans.fused import assign_fused
 from cake.kernels.kmeans.guarded import assign_guarded
 from cake.kernels.kmeans.op import ASSIGN, fused
@@ -153,12 +153,10 @@ def _parked(route: Route | None, search: _Search, iterations: Iterations) -> Pla
         _Search(x, sides[side][None], found, options, None, points, counts[side], bounds[side])
         for side, found, points in ((ACTIVE, labels, None), (PARKED, nearest_parked, listed))
     )
-    space, squares = _Workspace.of(x, k), arrays.empty(x, (1, n), f32) if route else None
+    space, squares = _Workspace.of(x, k), arrays.zeros(x, (1, n), f32) if route else None
     once, search_active = _repeated(route, active, space, squares)
     doubtful, search_in_place = None, []
     if route:
-        origin = arrays.zeros(centroids, (1, 1, d))
-        once.append(partial(own_distances, x, origin, nearest_parked, None, squares, metric="l2"))
         doubtful = arrays.empty(x, (2,), i32)
         search_in_place = [_guarded(route, parked._replace(doubtful=doubtful), squares, remember=True)]
     state = (iterations.shifts, is_parked, history, members, counts, sides, listed, doubtful, iterations.most_assigns)
