@@ -55,6 +55,8 @@ def heavy(graph: Graph, group: Group, along: Variable) -> list[Access]:
 
 def width(graph: Graph, group: Group, along: Variable) -> Width:
     """How many consecutive elements a thread takes: 16 bytes of the narrowest type, if alignment allows."""
+    if group.by_element:
+        return Width(1)
     plain, moved = _plain_width(graph, group, along), heavy(graph, group, along)
     loads = [each for each in moved if each.tensor not in group.writes]
     if not plain.aligned or not loads or any(varying_data(group, each.offset, along) for each in accesses(group)):
@@ -79,10 +81,26 @@ def _plain_width(graph: Graph, group: Group, along: Variable) -> Width:
     whole_rows = all(each.offset == group.row.index * along.extent + along.index for each in contiguous)
     is_long = bool(names_of(along.extent)) or factor_of(along.extent) >= SHORTEST_UNALIGNED
     is_odd = run < best and whole_rows and is_long and not (group.blocks or nodes_of("scan", group.values))
-    how = Width(min(best, 8), aligned=False) if is_odd else Width(run)
+    how = Width(min(best, 8), aligned=False) if is_odd and not transposes(graph, group, along) else Width(run)
     # Where most loads go element by element, neighbouring threads should have neighbouring elements.
     gathers = sum(_is_gathered(group, each.offset, along, how) for each in accesses(group))
     return Width(1) if gathers >= 2 * len(contiguous) and gathers > 2 else how
+
+
+def transposes(graph: Graph, group: Group, along: Variable) -> bool:
+    """Whether it is elementwise work, of which a large tensor's memory runs down the rows."""
+    runs = ((each.offset.run(along, 1), each.offset.run(group.row, 1)) for each in heavy(graph, group, along))
+    return group.row.extent != 1 and not group.collectives and any(across == 1 != down for across, down in runs)
+
+
+def is_out_of_step(graph: Graph, group: Group) -> bool:
+    """Whether its odd rows go in vectors, whose columns are then not aligned in another tensor, such as a gain."""
+    return not group.transposed and any(
+        along in each.offset.variables and each.offset != group.row.index * along.extent + along.index
+        for along in group.columns
+        if not width(graph, group, along).aligned
+        for each in accesses(group)
+    )
 
 
 def _is_gathered(group: Group, offset: Index, along: Variable, how: Width) -> bool:

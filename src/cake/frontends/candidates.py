@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from cake.frontends import graph as g
+from cake.frontends.accesses import is_out_of_step
 from cake.frontends.algebra import in_one_pass
 from cake.frontends.graph import Graph, Node
 from cake.frontends.partition import Group, Partition, launch_order
@@ -67,11 +68,24 @@ def _completions(graph: Graph, products: Sequence[Kernel], target: Target) -> It
     """Whole programs around these kernels, in launch order. There is at least one."""
     for fuse in (True, False):
         groups = Partition(graph, target, products, fuse).groups([*map(memory_of, graph.outputs.values())])
-        options = [tilings(graph, group, target) for group in groups]
-        for rank in range(max(map(len, options), default=1) if fuse else 1):
-            chosen = zip(groups, [each[rank] if rank < len(each) else each[0] for each in options], strict=True)
+        for chosen in itertools.islice(_tiled(graph, groups, target), None if fuse else 1):
             launches = [*map(_Launch, products), *(_Launch(row_kernel(graph, *pair), *pair) for pair in chosen)]
             yield _to_and_fro(graph, [launches[at] for at in launch_order([each.kernel for each in launches])])
+
+
+def _tiled(graph: Graph, groups: Sequence[Group], target: Target) -> Iterator[list[tuple[Group, Tiling]]]:
+    """Each group with its best tiling; then odd rows without vectors; then each with its second tiling, and so on."""
+
+    def by_element(group: Group) -> tuple[Group, Tiling]:
+        tiling = tilings(graph, single := replace(group, by_element=True), target)[0]
+        return single, replace(tiling, title=f"{tiling.title}, an element at a time")
+
+    options = [[(group, tiling) for tiling in tilings(graph, group, target)] for group in groups]
+    yield (best := [each[0] for each in options])
+    if odd := [group for group in groups if is_out_of_step(graph, group)]:
+        yield [by_element(group) if group in odd else (group, tiling) for group, tiling in best]
+    for rank in range(1, max(map(len, options), default=1)):
+        yield [each[rank] if rank < len(each) else each[0] for each in options]
 
 
 def _to_and_fro(graph: Graph, launches: list[_Launch]) -> list[_Launch]:

@@ -54,6 +54,8 @@ class Group:
     """The number of blocks, if they each reduce across the rows that they take."""
     share: int = 0
     """The consecutive columns that each part scans."""
+    by_element: bool = False
+    """Neighbouring threads take neighbouring elements, even where vectors would fit."""
 
     @property
     def values(self) -> list[Node]:

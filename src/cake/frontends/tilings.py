@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from cake.frontends.accesses import accesses, heavy, slab_tensors, staged_tensors, varying_data, width
+from cake.frontends.accesses import accesses, heavy, slab_tensors, staged_tensors, transposes, varying_data, width
 from cake.frontends.graph import Graph
 from cake.frontends.indexing import Variable
 from cake.frontends.lowering import levels, nodes_of, online
@@ -87,12 +87,10 @@ def _elementwise(graph: Graph, group: Group) -> Tiling:
     if not group.columns:
         return Tiling("elementwise", {"lanes": [1]})
     along = max(group.columns, key=lambda each: graph.size(each.extent))
-    run, aligned = width(graph, group, along)
-    moved = heavy(graph, group, along)
-    if group.row.extent != 1 and any(each.offset.run(along, 1) == 1 != each.offset.run(group.row, 1) for each in moved):
-        return Tiling(
-            "transposing tiles", {"lanes": [4, 8] if aligned else [16], "runs": [2, 1, 4], "threads": [256, 128, 512]}
-        )
+    run, moved = width(graph, group, along).run, heavy(graph, group, along)
+    if transposes(graph, group, along):
+        lanes, runs = [4, 8] if run >= 4 else [8, 16], [max(count, 4 * count // run) for count in (2, 1, 4)]
+        return Tiling("transposing tiles", {"lanes": lanes, "runs": runs, "threads": [256, 128, 512]})
     runs = [max(1, elements // run) for elements in ((16, 8, 32) if len(moved) <= 2 else (8, 16, 32))]
     varying = [x for x in accesses(group) if along in x.offset.variables or varying_data(group, x.offset, along)]
     if len(moved) > 6 or len(varying) > len(moved) + 3:
