@@ -21,6 +21,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 import torch
+from fresh import FUNCTIONS as FRESH
 from functions import FUNCTIONS as OTHERS
 from functions import arguments_of, error_of, labels, values, weights
 from torch.nn import functional as F
@@ -138,7 +139,7 @@ def case(name, device):
     """The function, and new inputs."""
     if name in OTHERS:
         return OTHERS[name](device)
-    function, makers = FUNCTIONS[name]
+    function, makers = (FUNCTIONS | FRESH)[name]
     with torch.device(device):
         return function, [make(False) for make in makers]
 

@@ -1,8 +1,8 @@
 """Time the generated schedules of PyTorch functions beside torch.compile, with no search. Needs a GPU.
 
-    python benchmarks/schedules.py DIR [NAME...] [--others] [--most N] [--at-once N]
+    python benchmarks/schedules.py DIR [NAME...] [--others | --fresh] [--most N] [--at-once N]
 
-The functions are those of `operators.py`, or with `--others` those of `functions.py`. Each schedule is estimated before
+The functions are those of `operators.py`, or else of `functions.py` or `fresh.py`. Each schedule is estimated before
 anything is timed, and checked against the float64 oracle afterwards. DIR keeps the estimates, the times and the IR, for
 `cost/unseen.py` to score and `learning/transfer.py` to replay.
 """
@@ -20,6 +20,7 @@ from queue import Queue
 from statistics import geometric_mean
 
 import torch
+from fresh import FUNCTIONS as FRESH
 from functions import arguments_of, as_declared
 from operators import FUNCTIONS, OTHERS, case
 
@@ -134,12 +135,13 @@ def main():
     parser.add_argument("folder", type=Path, metavar="DIR")
     parser.add_argument("names", nargs="*", metavar="NAME")
     parser.add_argument("--others", action="store_true", help="all the functions of functions.py")
+    parser.add_argument("--fresh", action="store_true", help="all the functions of fresh.py")
     parser.add_argument("--most", type=int, default=6, metavar="N", help="schedules and settings of each function")
     parser.add_argument("--at-once", type=int, default=1, metavar="N", help="processes")
     options = parser.parse_args()
-    if unknown := set(options.names) - {*FUNCTIONS, *OTHERS}:
+    if unknown := set(options.names) - {*FUNCTIONS, *OTHERS, *FRESH}:
         parser.error(f"there is no function {', '.join(unknown)}")
-    names, idle = options.names or list(OTHERS if options.others else FUNCTIONS), Queue()
+    names, idle = options.names or list(FRESH if options.fresh else OTHERS if options.others else FUNCTIONS), Queue()
     options.folder.mkdir(parents=True, exist_ok=True)
     for _ in range(options.at_once):
         idle.put(ProcessPoolExecutor(1, SPAWN))
