@@ -26,7 +26,7 @@ from cake.kernels.knn.operands import B, D, Frame, M, Q, Real, operand_type
 from cake.kernels.knn.shortlist import COUNTERS, KEPT, LISTS
 from cake.kernels.knn.sieve import Sieve, can_sieve
 from cake.kernels.knn.spares import Handover, Share
-from cake.kernels.knn.top_k import Nearest
+from cake.kernels.knn.top_k import Nearest, unfollowed
 
 K, ALL_QUERIES, BUCKETS, BLOCKS, SPARES = cake.dims("K N U V S")
 Distance = cake.OneOf(f32, f64)
@@ -133,11 +133,11 @@ def rerank(
         """Offer `total` rows of groups, and then those in doubt: a trip's worth at a time, or what the sieve keeps."""
         me, dealt, total = cake.thread(), cake.var(0), cake.var(total)
         sieves = cake.var(is_promising & (doubts.count > 2 * rows_per_trip)) if sieve else False
-        for _ in cake.repeat_while(lambda: (total > 0) | (dealt < doubts.count)):
-            for first in cake.range(0, total, rows_per_trip):
+        for _ in cake.repeat_while(lambda: unfollowed((total > 0) | (dealt < doubts.count))):
+            for first in cake.range(0, unfollowed(total), rows_per_trip):
                 places = [cake.var(first + nth * side_by_side + me // true.lanes) for nth in range(true.rows)]
                 rows = [cake.var(in_groups(place)) for place in places]
-                with cake.when(dealt > 0, rare=True):
+                with cake.when(unfollowed(dealt > 0), rare=True):
                     for row, place in zip(rows, places, strict=True):
                         row.set(doubts.row(dealt - rows_per_trip + place))
                         if sieve:
@@ -147,13 +147,13 @@ def rerank(
                     nearest.offer(distance, row, (row < m) & (me % true.lanes == 0))
                 nearest.make_room(k)
             total.set(0)
-            with cake.when(dealt < doubts.count, rare=True):
+            with cake.when(unfollowed(dealt < doubts.count), rare=True):
                 if metric != "dot":
                     with cake.when(nearest.limit == 0):
                         doubts.end_at(cake.minimum(nearest.limit_row, m))
                 total.set(cake.minimum(doubts.count - dealt, rows_per_trip))
                 if sieve:
-                    with cake.when(sieves):
+                    with cake.when(unfollowed(sieves)):
                         total.set(sieve.step(at, dealt, doubts.count, doubts.row, nearest))
                 dealt.set(dealt + (cake.where(sieves, sieve.step_rows, rows_per_trip) if sieve else rows_per_trip))
 
@@ -228,7 +228,9 @@ def rerank(
 
             def list_in_doubt(nth: Scalar) -> Scalar:
                 return cake.where(
-                    by_groups, candidates.spilled[nth % max_k], share.nth + nth * share.count if share else nth
+                    by_groups,
+                    candidates.spilled[unfollowed(nth) % max_k],
+                    share.nth + nth * share.count if share else nth,
                 )
 
             with cake.when(goes_on) if share else nullcontext():
@@ -238,10 +240,10 @@ def rerank(
                     nearest.store(distances, indices, batch, query)
 
             if queue:
-                last = nearest.last_stored(k)
+                team.sync()
                 with cake.when(defers & (cake.warp() == 0), rare=True):
                     spatial = METRICS["l2" if metric == "dot" else metric]
                     between_rows = TrueDistances(spatial, database, database, distances.dtype, loads=2)
-                    anchor = nearest_anchor(between_rows, batch, last, m)
+                    anchor = nearest_anchor(between_rows, batch, indices[batch, query, k - 1], m)
                     with cake.leader():
                         queue.add(block, batch * ANCHORS + anchor)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import cake
 from cake import Role, Scalar, Tensor, View, f32, i32
 from cake.kernels.knn.metrics import HUGE, Errors, widened
-from cake.kernels.knn.top_k import Nearest, before
+from cake.kernels.knn.top_k import Nearest, before, unfollowed
 
 COLUMNS, LOADS = 8, 4
 """With more loads in flight, the second pass would need more registers on easy data too."""
@@ -56,14 +56,14 @@ class Sieve:
             difference = widened(part, f32) - own
             partial = cake.minimum((difference * difference).fold("add", 1).regs[0], HUGE)
             at_least = cake.maximum(partial * (1 - errors.product) - errors.underflow, 0)
-            with cake.when((row < m) & before(at_least, row, nearest.limit, nearest.limit_row)):
+            with cake.when(unfollowed((row < m) & before(at_least, row, nearest.limit, nearest.limit_row))):
                 place = self._count.atomic("add", 1, at=0, fetch=True)
                 with cake.when((place >= 0) & (place < self._kept.shape[1])):
                     self._kept[place] = row
         team.sync()
         count = cake.var(self._count[0])
         team.sync()
-        is_due = cake.var((count > self.step_rows) | (start + self.step_rows >= total))
+        is_due = cake.var((count > self.step_rows) | unfollowed(start + self.step_rows >= total))
         with cake.when(is_due):
             self.start()
         return cake.where(is_due, count, 0)

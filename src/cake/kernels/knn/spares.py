@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import cake
 from cake import DType, Role, Scalar, Tensor, i32
-from cake.kernels.knn.top_k import Nearest
+from cake.kernels.knn.top_k import Nearest, unfollowed
 
 DECIDED, HANDED_OVER, FINISHED = 0, 1, 2
 """Places in `counters`. From the last on, they count the finished shares of each query."""
@@ -92,12 +92,12 @@ class Share:
                 own = FINISHED + self.index
                 self._news[0] = counters.atomic("add", 1, at=own, order="acq_rel", fetch=True)
             is_whole.set(self._heard() == self.count - 1)
-            for first in cake.range(0, cake.where(is_whole, self.count * k, 0), team.threads):
+            for first in cake.range(0, unfollowed(cake.where(is_whole, self.count * k, 0)), team.threads):
                 share, rank = cake.var((first + cake.thread()) // k), cake.var((first + cake.thread()) % k)
                 at, wanted = (self._first + share, rank), cake.var((share < self.count) & (share != self.nth))
                 nearest.offer(distances.load(at=at, mask=wanted), rows.load(at=at, mask=wanted), wanted)
                 nearest.make_room(k)
-        return is_whole
+        return unfollowed(is_whole)
 
     def _heard(self) -> Scalar:
         """What the leader has just written."""

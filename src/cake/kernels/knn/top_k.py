@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 import cake
-from cake import DType, Role, Scalar, Tensor, Tile, i32
+from cake import DType, Role, Scalar, Tensor, Tile, f32, i32
 
 NO_ROW = 2**31 - 1
 SPARE = 128
@@ -15,11 +15,23 @@ def before(distance: Scalar | Tile, row: Scalar | Tile, other: Scalar, other_row
     return (distance < other) | ((distance == other) & (row < other_row))
 
 
+def unfollowed(value: Scalar) -> Scalar:
+    """The same i32 or condition, at no cost. The verifier follows no float variable, so it then allows for any value.
+
+    That saves it the cases and the arithmetic behind a branch whose safety depends on neither.
+    """
+    if value.dtype is not i32:
+        return unfollowed(value.to(i32)) != 0
+    bits = cake.var(0.0)
+    bits.set(value.bitcast(f32))
+    return bits.bitcast(i32)
+
+
 class Nearest:
     """The rows offered so far that may be among the k nearest, unsorted. At most `batch` come between `make_room`s."""
 
     def __init__(self, team: Role, dtype: DType, max_k: int, batch: int) -> None:
-        self._team, self._dtype, self._most = team, dtype, 2 * max_k + SPARE + batch
+        self._team, self._dtype, self._batch, self._most = team, dtype, batch, 2 * max_k + SPARE + batch
         room = self._most + 4
         self._distances, self._rows = cake.shared(dtype, room, name="distances"), cake.shared(i32, room, name="rows")
         self._best = cake.shared(dtype, max_k, name="best"), cake.shared(i32, max_k, name="best_rows")
@@ -31,58 +43,54 @@ class Nearest:
         with cake.leader():
             self._count[0] = 0
 
-    def offer(self, distance: Scalar, row: Scalar, wanted: Scalar) -> None:
-        with cake.when(wanted & before(distance, row, self.limit, self.limit_row)):
+    def offer(self, distance: Scalar, row: Scalar, wanted: Scalar | bool = True) -> None:
+        with cake.when(unfollowed(before(distance, row, self.limit, self.limit_row) & wanted)):
             place = self._count.atomic("add", 1, at=0, fetch=True)
             _assume_count(place, self._most - 1)
             self._distances[place], self._rows[place] = distance, row
 
     def make_room(self, k: Scalar) -> None:
-        """While another batch might not fit, make the k-th of the first few rows the limit, and drop those beyond it.
+        """While another batch might not fit, keep the k nearest of the first few rows, and offer the rest again.
 
         Ranking takes a time that is quadratic in the rows, and a batch can have thousands.
         """
-        team, count, few = self._team, cake.var(self._settled_count()), (2 * k + SPARE) // 4 * 4
-        with cake.when(count > few, rare=True):
-            for _ in cake.repeat_while(lambda: count > few):
-                for rank, distance, row in self._ranked(few):
+        team, few = self._team, k // 2 * 4 + SPARE
+        is_full = cake.var(self._settled_count() > few)
+        with cake.when(unfollowed(is_full), rare=True):
+            for _ in cake.repeat_while(lambda: unfollowed(is_full)):
+                count = self._settled_count()
+                for rank, distance, row in self._ranked(few, count):
                     with cake.when(rank < k):
                         self._best[0][rank], self._best[1][rank] = distance, row
-                with cake.leader():
-                    self._count[0] = 0
+                places = [few + first + cake.thread() for first in range(0, self._batch, team.threads)]
+                rest = [self._held(cake.minimum(place, count)) for place in places]
                 team.sync()
+                for rank in cake.range(cake.thread(), k, team.threads):
+                    self._distances[rank], self._rows[rank] = self._best[0][rank], self._best[1][rank]
                 self.limit.set(self._best[0][k - 1])
-                self.limit_row.set(self._best[1][k - 1] + 1)
-                for first in cake.range(0, count, team.threads):
-                    place = cake.minimum(first + cake.thread(), count - 1)
-                    distance, row = cake.var(self._distances[place]), cake.var(self._rows[place])
-                    team.sync()
-                    self.offer(distance, row, first + cake.thread() < count)
-                    team.sync()
-                count.set(self._settled_count())
+                self.limit_row.set(self._best[1][k - 1])
+                with cake.leader():
+                    self._count[0] = k
+                team.sync()
+                for distance, row in rest:
+                    self.offer(distance, row)
+                is_full.set(self._settled_count() > few)
+
+    def _held(self, place: Scalar) -> tuple[Scalar, Scalar]:
+        return cake.var(self._distances[place]), cake.var(self._rows[place])
 
     def store(self, distances: Tensor, indices: Tensor, *at: Scalar) -> Scalar:
         """Sort into one row of each tensor, where ranks from k on are dropped. Gives how many rows there were."""
         count = self._settled_count()
-        with cake.when(cake.thread() < 4):
-            self._distances[count + cake.thread()], self._rows[count + cake.thread()] = math.inf, NO_ROW
-        self._team.sync()
-        for rank, distance, row in self._ranked(count):
+        for rank, distance, row in self._ranked(count, count):
             distances[*at, rank], indices[*at, rank] = distance, row
-            with cake.when(rank < self._best[1].shape[1]):
-                self._best[1][rank] = row
         return count
 
     def store_padded(self, distances: Tensor, indices: Tensor, *at: Scalar) -> None:
         """If there may be fewer than k rows. No limit lets the padding in."""
-        for rank in cake.range(
-            self.store(distances, indices, *at) + cake.thread(), indices.shape[-1], self._team.threads
-        ):
+        count = self.store(distances, indices, *at)
+        for rank in cake.range(count + cake.thread(), indices.shape[-1], self._team.threads):
             distances[*at, rank], indices[*at, rank] = math.inf, NO_ROW
-
-    def last_stored(self, k: Scalar) -> Scalar:
-        self._team.sync()
-        return self._best[1][k - 1]
 
     def _settled_count(self) -> Scalar:
         self._team.sync()
@@ -91,11 +99,14 @@ class Nearest:
         self._team.sync()
         return count
 
-    def _ranked(self, count: Scalar) -> Iterator[tuple[Scalar, Scalar, Scalar]]:
-        """A loop over each row's rank, distance and index. A rank is counted against all rows, four at a time."""
-        for place in cake.range(cake.thread(), count, self._team.threads):
+    def _ranked(self, few: Scalar, count: Scalar) -> Iterator[tuple[Scalar, Scalar, Scalar]]:
+        """A loop over the rank, distance and index of the first `few` of `count` rows: all, or a multiple of four."""
+        with cake.when(cake.thread() < 4):
+            self._distances[count + cake.thread()], self._rows[count + cake.thread()] = math.inf, NO_ROW
+        self._team.sync()
+        for place in cake.range(cake.thread(), few, self._team.threads):
             distance, row, rank = self._distances[place], self._rows[place], cake.var(0)
-            for first in cake.range(0, count, 4, unroll=2):
+            for first in cake.range(0, few, 4, unroll=2):
                 others, other_rows = (each.load(cake.private(4), at=first) for each in (self._distances, self._rows))
                 rank += before(others, other_rows, distance, row).to(i32).fold("add", 1).regs[0]
             _assume_count(rank, self._most)
