@@ -2,7 +2,13 @@ import numpy as np
 import pytest
 
 from cake import f16, f32
-from cake.kernels import chunk_gated_delta_rule, chunk_kda, delta_rule_backward, fused_recurrent_gated_delta_rule
+from cake.kernels import (
+    chunk_gated_delta_rule,
+    chunk_kda,
+    delta_rule_backward,
+    fused_recurrent_gated_delta_rule,
+    fused_recurrent_kda,
+)
 from cake.kernels.kda.backward import api, contract, programs, sums
 from cake.kernels.kda.backward.reference import NAMES, gradients, worst_head_error
 from cake.kernels.kda.reference import relative_l2
@@ -269,6 +275,16 @@ def test_autograd(wrap, shared_gate, device):
         assert_right(found, gradients(*upstream(case), **case), case, FLOAT32_TOLERANCE)
 
 
+@pytest.mark.parametrize("shared_gate", SLOW_RULES)
+@pytest.mark.parametrize("wrap", [lambda function: function, pytest.param(compiled, marks=slow)])
+def test_decoding_has_the_gradients_of_prefill(wrap, shared_gate, device):
+    decode = fused_recurrent_gated_delta_rule if shared_gate else fused_recurrent_kda
+    case, wanted = leaves(draw(2, shared_gate, sizes=(20, 36), dtype=torch.float32, device=device))
+    found = torch.autograd.grad(wrap(decode)(**case, output_final_state=True), wanted, upstream(case))
+    with torch.no_grad():
+        assert_right(found, gradients(*upstream(case), **case), case, FLOAT32_TOLERANCE)
+
+
 @slow
 @pytest.mark.parametrize("used", [0, 1], ids=["out", "final"])
 @pytest.mark.parametrize("wrap", [lambda function: function, compiled])
@@ -309,7 +325,7 @@ def test_what_has_no_backward_pass_is_refused():
         with pytest.raises(ValueError, match=f"no backward pass with `{name}`"):
             prefill(**case, **{name: value})
     with pytest.raises(ValueError, match="no backward pass"):
-        fused_recurrent_gated_delta_rule(**case)
+        fused_recurrent_gated_delta_rule(**case, gk=torch.zeros_like(case["k"]))
     with pytest.raises(ValueError, match="second derivative"):
         torch.autograd.grad(prefill(**case)[0].sum(), wanted, create_graph=True)
 

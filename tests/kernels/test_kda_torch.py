@@ -22,11 +22,11 @@ def error(found, expected):
     return max(map(relative_l2, found, expected))
 
 
-def test_decode_refuses_gradients():
+def test_decode_in_place_refuses_gradients():
     case = draw(1, 2, 1, "cpu")
     case["dt_bias"].requires_grad_()
-    with pytest.raises(ValueError, match="`dt_bias` requires a gradient"):
-        fused_recurrent_kda(**case)
+    with pytest.raises(ValueError, match="no backward pass with `out`"):
+        fused_recurrent_kda(**case, out=torch.empty_like(case["v"]))
     with torch.no_grad():
         assert error(fused_recurrent_kda(**case, output_final_state=True), recurrence(**case)) <= 1e-2
 

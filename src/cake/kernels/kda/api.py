@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from cake.dispatch.functions import operator
-from cake.kernels.kda.backward.autograd import differentiable
+from cake.kernels.kda.backward.autograd import differentiable, trained_as
 from cake.kernels.kda.chunks import SAFE_BOUND
 from cake.kernels.kda.launch import Call, traced_results, v_first_of
 from cake.runtime.arrays import Array
@@ -64,6 +64,7 @@ def chunk_kda(
     return call.prefill(return_intermediate_states, intermediate_states, chunk_size, cu_seqlens_cpu, use_graph)
 
 
+@trained_as(chunk_kda)
 @operator(traced_results, mutates=("out", "final_state"))
 def fused_recurrent_kda(
     q: Array,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from cake.dispatch.functions import operator
-from cake.kernels.kda.backward.autograd import differentiable
+from cake.kernels.kda.backward.autograd import differentiable, trained_as
 from cake.kernels.kda.launch import Call, traced_results, v_first_of
 from cake.runtime.arrays import Array
 
@@ -59,6 +59,7 @@ def chunk_gated_delta_rule(
     return call.prefill(return_intermediate_states, intermediate_states, chunk_size, cu_seqlens_cpu, use_graph)
 
 
+@trained_as(chunk_gated_delta_rule)
 @operator(traced_results, mutates=("out", "final_state"))
 def fused_recurrent_gated_delta_rule(
     q: Array,

@@ -1,4 +1,4 @@
-"""What makes `chunk_kda` and `chunk_gated_delta_rule` differentiable. Only their inputs are saved."""
+"""What makes the delta rules' functions differentiable. Only their inputs are saved."""
 
 from __future__ import annotations
 
@@ -80,3 +80,26 @@ def differentiable(function: Function) -> Function:
         return (casting if named.get("out") is None else call)(*arguments, **named)
 
     return cast(Function, public)
+
+
+def trained_as(prefill: Callable[..., Any]) -> Callable[[Function], Function]:
+    """A decoding function hands a call that needs gradients to `prefill`, which computes the same recurrence."""
+
+    def decorate(function: Function) -> Function:
+        names = list(inspect.signature(function).parameters)
+        shared = set(inspect.signature(prefill).parameters)
+
+        @functools.wraps(function)
+        def call(*arguments: Any, **named: Any) -> Any:
+            try:  # Decoding is bound by the host, so its arguments are not searched first.
+                return function(*arguments, **named)
+            except NoBackward:
+                given = {**dict(zip(names, arguments, strict=False)), **named}
+                given = {name: value for name, value in given.items() if value is not None}
+                if not {"g", "beta"} <= given.keys() <= shared:
+                    raise
+            return prefill(**given)
+
+        return cast(Function, call)
+
+    return decorate
