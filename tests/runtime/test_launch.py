@@ -62,6 +62,16 @@ def test_later_calls_reuse_the_plan_with_their_own_values(fake, toys):
     assert len(toys.axpy._runners) == len(fake.names) == 1
 
 
+def test_only_a_static_dimension_loads_another_kernel(fake, toys):
+    kernels_loaded = []
+    for shape in [(8, 64), (100, 64), (8, 128), (9, 64)]:
+        toys.copy_rows(empty(*shape, dtype=BF16), empty(*shape, dtype=BF16))
+        kernels_loaded.append(len(fake.names))
+    assert kernels_loaded == [1, 1, 2, 2] and len(toys.copy_rows._planners) == 2
+    with pytest.raises(ValueError, match=r"`x` must have shape \[M, N\]"):
+        toys.copy_rows(empty(64, dtype=BF16), empty(64, dtype=BF16))
+
+
 def test_a_scalar_that_sizes_the_grid_gets_a_plan_for_each_value(fake, toys):
     out = empty(9, dtype=np.int64)
     for count in (3, 0, 7, 3):
