@@ -9,6 +9,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
@@ -21,6 +22,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Backward = Callable[..., Mapping[str, Any]]
 _SCHEMA_TYPES = {"Array": "Tensor", "int": "SymInt", "float": "float", "bool": "bool", "str": "str", "None": "str?"}
 _OPERATORS: dict[str, _Operator] = {}
+_TRACING_GRADIENTS = ContextVar("tracing gradients", default=False)
+"""torch 2.11 traces a backward pass without saying that it is compiling."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ def compiling() -> bool:
         return False
     import torch
 
-    return torch.compiler.is_compiling()
+    return torch.compiler.is_compiling() or _TRACING_GRADIENTS.get()
 
 
 def operator(
@@ -265,18 +268,24 @@ class _Operator:
         ]
 
     def _gradients(self, ctx: Any, *upstream: Any) -> tuple[Any, ...]:
+        from torch._subclasses.fake_tensor import is_fake
+
         assert self.backward
         items = list(ctx.plain)
         for at, tensor in zip(ctx.places, ctx.saved_tensors, strict=True):
             items[at] = tensor
         inputs, outputs = items[: -len(upstream)], tuple(items[-len(upstream) :])
         given = (upstream, outputs) if len(outputs) > 1 else (upstream[0], outputs[0])
+        token = _TRACING_GRADIENTS.set(True) if not compiling() and any(map(is_fake, upstream)) else None
         try:
             found = self.backward(*given, **self._by_name(inputs))
         except NoBackward as problem:
             raise NoBackward(
                 f"{self.name} has no second derivative: differentiate it without `create_graph`"
             ) from problem
+        finally:
+            if token:
+                _TRACING_GRADIENTS.reset(token)
         wanted = dict(zip(self.signature.parameters, ctx.needs_input_grad, strict=False))
         for name in (name for name, needed in wanted.items() if needed and name not in found):
             raise ValueError(f"`{name}` requires a gradient, and the backward pass of {self.name} gives none for it")
