@@ -69,6 +69,7 @@ def serving_calls(device="cuda"):
     return {
         "linear": lambda n: partial(kernels.linear, x[:n], weight),
         "linear, up to 32 rows": lambda n: partial(kernels.linear, x[: 1 + n % 32], weight),
+        "linear, three axes": lambda n: partial(kernels.linear, x[None, :n], weight),
         "matmul": lambda n: partial(kernels.matmul, x[:n], weight),
         "attention, prefill": lambda n: partial(
             kernels.attention, q[:, :, :n], q[:, :8, :n], q[:, 8:16, :n], causal=True
@@ -88,7 +89,9 @@ def serving_calls(device="cuda"):
 
 
 def compile_for(calls):
-    cake.compile_ahead(lambda pair: pair[0](pair[1])(), product(calls.values(), SIZES))
+    """torch's calls would really run, and cuBLAS would remember their shapes."""
+    ours = [call_at for name, call_at in calls.items() if not name.startswith("torch")]
+    cake.compile_ahead(lambda pair: pair[0](pair[1])(), product(ours, SIZES))
 
 
 def forget_tilings():

@@ -26,6 +26,8 @@ def arranged(a: Labelled, b: Labelled, out: Array) -> tuple[Labelled, Labelled, 
     where `out` has one element are summed over. Only an operand whose rows are not 16-byte aligned is copied."""
     if a.array.ndim == b.array.ndim == out.ndim == 2:
         return _as_stored(a), _as_stored(b), Labelled(out, "mn")
+    if b.array.ndim == 2 and a.axes == "mk" and a.array.shape[:-1] == out.shape[:-1] and _has_plain_rows(a.array):
+        return Labelled(as_rows(a.array), "mk"), _as_stored(b), Labelled(as_rows(out), "mn")
     a = _unexpanded(a, b.array, out)
     given = _as_stored(a), _as_stored(_unexpanded(b, a.array, out)), Labelled(out, "mn")
     layouts = [_layout(each) for each in given]
@@ -48,7 +50,14 @@ def reshaped(array: Array, shape: tuple[int, ...]) -> Array:
 
 def as_rows(array: Array) -> Array:
     """With one axis for all but the last."""
-    return array if array.ndim == 2 else array.reshape((math.prod(array.shape[:-1]), array.shape[-1]))
+    if array.ndim == 2:
+        return array
+    *leading, width = array.shape
+    return array.reshape((math.prod(leading), width))
+
+
+def _has_plain_rows(array: Array) -> bool:
+    return arrays.is_contiguous(array) and arrays.is_aligned(array)
 
 
 def _as_stored(operand: Labelled) -> Labelled:
