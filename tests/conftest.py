@@ -3,6 +3,7 @@ import json
 import os
 import shutil
 import tempfile
+from collections import Counter
 from typing import Any, NamedTuple
 
 import pytest
@@ -21,6 +22,16 @@ def pytest_configure(config):
     if "CAKE_CACHE_DIR" not in os.environ:
         os.environ["CAKE_CACHE_DIR"] = directory = tempfile.mkdtemp(prefix="cake-tests-")
         config.add_cleanup(lambda: shutil.rmtree(directory, ignore_errors=True))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = Counter()
+    for item in items:
+        if (sweep := item.get_closest_marker("sweep")) and not item.get_closest_marker("exhaustive"):
+            if seen[item.function] % sweep.kwargs["every"]:
+                item.add_marker("exhaustive")
+            seen[item.function] += 1
 
 
 def pytest_runtest_setup(item):

@@ -103,6 +103,7 @@ int main() {
 
 
 @needs_nvcc
+@pytest.mark.exhaustive
 def test_any_names_compile_and_overlapping_or_null_tensors_are_refused(cli, tmp_path):
     (tmp_path / "odd.py").write_text(ODD_NAMES)
     folder = tmp_path / "out"

@@ -21,6 +21,7 @@ def test_spearman_ranks_ties_in_the_middle():
     assert spearman(np.array([3, 3, 3]), np.array([1, 2, 3])) == 0
 
 
+@pytest.mark.exhaustive
 def test_a_fit_recovers_the_rates_that_made_the_times(cli, tmp_path):
     true = replace(shipped := calibration_for("sm_90a").rates, special=12.0, warp_product=2.2)
     programs = [arithmetic.trace(parameters={"pipe": pipe, "teams": 3}) for pipe in ("fma", "special")]

@@ -19,6 +19,7 @@ BENCHMARK = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "mutan
         ("kmeans-assign", {}, {"B": 1, "N": 512, "K": 384}),
     ],
 )
+@pytest.mark.sweep(every=2)
 def test_no_mutant_that_the_simulator_shows_wrong_is_accepted(name, parameters, shape):
     subject = BENCHMARK["Subject"](name, parameters, shape)
     assert subject.prepare() == "proved"

@@ -81,6 +81,7 @@ SEEDS = {workload.seed for workload in catalog.workloads().values()}
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name not in SEEDS)) for name in catalog.schedules()]
 )
+@pytest.mark.sweep(every=3)
 def test_a_library_seed_is_one_file_that_imports_only_public_names(tmp_path, name):
     (candidate, _), original = read_seed(name), catalog.schedule_named(name)
     homes = {home for home in imported_modules(candidate.source) if not home.startswith("cake.helpers")}

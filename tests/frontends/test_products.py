@@ -88,6 +88,7 @@ def assert_as_accurate_as_eager(name, candidate, folder):
         ("float32_linear", MANY_ROWS, "tiles", 3),
     ],
 )
+@pytest.mark.sweep(every=2)
 def test_the_first_candidate_is_fused_and_right(name, times_the_rows, form, launches, tmp_path):
     first = next(candidates_for(name, times_the_rows))
     program = assert_as_accurate_as_eager(name, first, tmp_path)

@@ -282,6 +282,7 @@ def assert_right(program, graph, function, inputs):
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.exhaustive) for name in FUNCTIONS]
 )
+@pytest.mark.sweep(every=2)
 def test_every_candidate_is_right_and_proved(name, programs):
     function, make = FUNCTIONS[name]
     torch.manual_seed(0)

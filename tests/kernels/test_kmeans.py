@@ -197,6 +197,7 @@ def test_bad_arguments_are_refused(x, n_clusters, options, words):
         for kind in ("dense", "sparse")
     },
 )
+@pytest.mark.sweep(every=5)
 def test_scikit_learn_conventions(estimator, check):
     check(estimator)
 

@@ -46,6 +46,7 @@ def test_any_dimension_and_type_matches_float64(d, dtype):
 
 
 @pytest.mark.parametrize("route", ASSIGN.on("sm_90a").table.routes, ids=str)
+@pytest.mark.sweep(every=3)
 def test_every_shipped_route_gives_ties_to_the_lowest_index(route):
     rng = np.random.default_rng(0)
     x, centroids = (rng.integers(-1, 2, (1, rows, 80)).astype(BF16) for rows in (200, 400))
@@ -72,6 +73,7 @@ def test_data_far_from_the_origin(dtype, metric):
     ],
     ids=lambda given: getattr(given, "name", str(given)),
 )
+@pytest.mark.sweep(every=3)
 def test_a_close_rival_is_noticed_wherever_it_lies(schedule, d, parameters):
     """Rounding ties the scores of two centroids, of which the later is nearer."""
     pairs = {0: (0, 1), 9: (2, 10), 23: (3, 4), 40: (5, 133), 70: (6, 2054), 127: (16, 56)}

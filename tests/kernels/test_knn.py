@@ -61,6 +61,7 @@ def assert_exact(queries, database, k, metric="l2"):
         (np.int8, 19, "dot"),
     ],
 )
+@pytest.mark.sweep(every=2)
 def test_types_widths_and_metrics(dtype, d, metric):
     queries, database = (normal(rows, d) for rows in (2, 300))
     if np.dtype(dtype).itemsize == 1:

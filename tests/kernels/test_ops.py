@@ -42,6 +42,7 @@ def test_every_shipped_route_is_proved(name, route):
 
 
 @pytest.mark.parametrize("name", [each for each in ONE_OP_A_FUNCTION if OPS[each.values[0]].contract.seed])
+@pytest.mark.sweep(every=3)
 def test_every_workload_opens_a_workspace(name, cli, tmp_path):
     assert cli("workspace", name, tmp_path / "workspace").status == 0
     assert name in (tmp_path / "workspace/AGENTS.md").read_text()
@@ -49,6 +50,7 @@ def test_every_workload_opens_a_workspace(name, cli, tmp_path):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", ONE_OP_A_FUNCTION)
+@pytest.mark.sweep(every=3)
 def test_a_function_compiles_whole(name, device):
     torch = pytest.importorskip("torch")
     given, function = sample(OPS[name], device), getattr(kernels, OPS[name].function)

@@ -36,6 +36,7 @@ def tensor_instructions(program):
     ("name", "target"),
     [on(name, target, each.targets[0]) for name, each in SCHEDULES.items() for target in each.targets],
 )
+@pytest.mark.sweep(every=4)
 def test_every_schedule_compiles_for_each_of_its_targets(name, target):
     program = SCHEDULES[name].trace(target=target)
     compiled = compile_program(program)
@@ -52,6 +53,7 @@ def test_every_schedule_compiles_for_each_of_its_targets(name, target):
         for function in function_checks(target)
     ],
 )
+@pytest.mark.sweep(every=2)
 def test_every_function_has_a_right_route_on_every_target(target, function, monkeypatch):
     monkeypatch.setenv("CAKE_DEVICE", "sim")
     monkeypatch.setenv("CAKE_TARGET", target)
