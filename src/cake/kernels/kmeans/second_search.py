@@ -52,7 +52,7 @@ def _products(
         for total, each in zip(squares, values, strict=True):
             total += (each.to(f32) * each.to(f32)).fold("add", 1)
     theirs, own = (each.across_lanes("add") for each in squares)
-    return products, theirs.relabel(layout.per_row), _by_column(own.regs)
+    return products, theirs.relabel(layout.per_row), _by_column([*own.regs])
 
 
 def _by_column(of_quads: Sequence[Scalar]) -> Tile:
