@@ -16,7 +16,6 @@ from sklearn.datasets import load_digits, load_sample_image
 
 from cake import cdiv
 from cake.kernels.kmeans.plan import parking_prices
-from cake.kernels.kmeans.screen import MOST_RESIDENT
 
 ASSIGNS = 11
 LONG_SHAPES = [(262144, 4096, 512), (1 << 20, 4096, 256), (262144, 16384, 256)]
@@ -62,8 +61,7 @@ def means(x: np.ndarray, centroids: np.ndarray, labels: np.ndarray, distances: n
 def count(x: np.ndarray, start: np.ndarray, shrink: int) -> tuple[float, float]:
     """The shares of the work that Hamerly's bounds and parking leave."""
     (n, d), k, stored = x.shape, len(start), x.dtype
-    in_place = stored.itemsize == 2 and d <= MOST_RESIDENT
-    width, overhead = (each // shrink for each in parking_prices(d, stored.itemsize, in_place).values())
+    width, overhead = (each // shrink for each in parking_prices(d, stored.itemsize).values())
     x, centroids = x.astype(np.float32), start.astype(np.float32)
     squares, shifts, parked = (x * x).sum(1), np.full(k, np.inf), np.zeros(k, bool)
     held, bound, labels, others = np.full(n, -1), np.full(n, np.inf), np.zeros(n, int), np.zeros(n)

@@ -163,7 +163,7 @@ def _parked(route: Route | None, search: _Search, iterations: Iterations) -> Pla
     return Plan(
         once,
         [
-            partial(choose_sides, centroids, *state, **parking_prices(d, size, in_place=bool(route))),
+            partial(choose_sides, centroids, *state, **parking_prices(d, size)),
             *search_active,
             *search_in_place,
             partial(list_undecided, iterations.shifts, history, counts, *bounds, held, listed, in_place=bool(route)),
@@ -173,10 +173,9 @@ def _parked(route: Route | None, search: _Search, iterations: Iterations) -> Pla
     )
 
 
-def parking_prices(d: int, size: int, in_place: bool) -> dict[str, int]:
-    """In centroids, for elements of `size` bytes. Parking reads every point, and may have to write it in f16."""
-    moved = size if in_place else size + 2
-    return {"width": TILE if d <= MOST_RESIDENT else GROUP, "overhead": CENTROIDS_A_BYTE * moved}
+def parking_prices(d: int, size: int) -> dict[str, int]:
+    """In centroids, for elements of `size` bytes. Parking reads every point, and writes it in f16."""
+    return {"width": TILE if d <= MOST_RESIDENT else GROUP, "overhead": CENTROIDS_A_BYTE * (size + 2)}
 
 
 class _Workspace(NamedTuple):

@@ -61,17 +61,21 @@ class Ranking:
 
     def collect(self, distances: Tensor, weights: Tensor | None, batch: Index, floor: tuple[Scalar, Scalar]) -> Scalar:
         """Keep the points from `floor` up that are not on their centroids. Their count goes on past the capacity."""
-        slots = cake.var(0)
         for loaded, points in own_points(distances, weights, batch):
-            reach = (loaded > 0) & farther(loaded, points, floor[0], floor[1] + 1)
-            slots.set(cake.where(reach, 1 << cake.col_index(loaded.layout), 0).fold("or", 1).regs[0])
-            for _ in cake.repeat_while(lambda: slots != 0):
-                slot, place = 31 - cake.leading_zeros(slots), self._count.atomic("add", 1, at=0, fetch=True)
-                with cake.when((place >= 0) & (place < THREADS)):
-                    self._points[place] = points.regs[0] + slot * THREADS
-                slots.set(slots & ~(1 << slot))
+            with cake.when(loaded.fold("max", 1).regs[0] >= floor[0]):
+                reach = (loaded > 0) & farther(loaded, points, floor[0], floor[1] + 1)
+                slots = cake.where(reach, 1 << cake.col_index(loaded.layout), 0).fold("or", 1)
+                self._keep(slots.regs[0], points.regs[0])
         self._team.sync()
         return self._count[0]
+
+    def _keep(self, reached: Scalar, first_point: Scalar) -> None:
+        slots = cake.var(reached)
+        for _ in cake.repeat_while(lambda: slots != 0):
+            slot, place = 31 - cake.leading_zeros(slots), self._count.atomic("add", 1, at=0, fetch=True)
+            with cake.when((place >= 0) & (place < THREADS)):
+                self._points[place] = first_point + slot * THREADS
+            slots.set(slots & ~(1 << slot))
 
     def own(self, distances: Tensor, batch: Index, count: Scalar) -> tuple[Scalar, Scalar]:
         """The rank among those collected of this thread's, and its point."""
@@ -166,9 +170,6 @@ def relocate_empty(
                 with cake.when((cake.thread() < found) & (rank >= 0) & (rank < cake.minimum(count, THREADS))):
                     points[cake.assume_distinct(rank, "points are distinct, so their ranks are too")] = point
                     distances[batch, point] = 0
-                    labels.prefetch((batch, point))  # Else each few moves wait for DRAM.
-                    for col in cake.range(0, d, 128 // x.dtype.size):
-                        x.prefetch((batch, point, col))
                 empty.write(batch, served, clusters)
                 team.sync()
                 move(count)
