@@ -1,6 +1,6 @@
 """k-means on real and on hard data, checked and timed beside FlashLib as `cake bench` does it.
 
-    python benchmarks/lloyd.py [real] [other] [hard] [small] [long] [cold] [--repeats N] [--save FOLDER]
+    python benchmarks/lloyd.py [real] [other] [hard] [small] [tight] [long] [cold] [--repeats N] [--save FOLDER]
 
 `--save` writes the real sets as files for `cake bench kmeans-lloyd --inputs`, and times nothing.
 Needs an H100 and `pip install -e '.[torch,bench,sklearn]' pillow`.
@@ -14,6 +14,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -24,6 +25,7 @@ import torch
 from cake import Draw, Op, Workload, bf16, f32
 from cake.dispatch.benchmark import benchmark
 from cake.dispatch.inputs import specialize
+from cake.kernels.kmeans.contract import around_sites, normal
 from cake.kernels.kmeans.op import ASSIGN, LLOYD
 
 OTHER_SETS = {
@@ -81,9 +83,21 @@ def compare(op: Op, workloads: Iterator[Workload], repeats: int, recorded_us: di
     print(f"geometric mean {geometric_mean(gains):.2f}x, worst {min(gains):.2f}x, on {torch.cuda.get_device_name()}\n")
 
 
+def on_tight_clusters(repeats: int) -> None:
+    """The small shapes where hundreds of centroids are almost equal, beside the same on random data."""
+    tight = {f"{count} tight clusters": partial(around_sites, count=count, spread=0.001) for count in (2, 8)}
+    contract = replace(ASSIGN.contract, inputs={"normal": normal, **tight}, timed=["normal", *tight])
+    for sizes in SMALL_SHAPES:
+        workload, first = specialize(contract, None, {"B": 1, **dict(zip("NKD", sizes, strict=True))}, {"x": bf16}), 0.0
+        for point in benchmark(ASSIGN, workload, repeats=repeats, check=True, baselines=False):
+            us = point.timing.gpu_us if point.timing else np.nan
+            first = first or us
+            print(f"{point.label}: {point.error or f'{us:.0f} us, {us / first:.1f} times as long'}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["real", "other", "hard", "small", "long", "cold"])
+    parser.add_argument("parts", nargs="*", default=["real", "other", "hard", "small", "tight", "long", "cold"])
     parser.add_argument("--repeats", type=int, default=9)
     parser.add_argument("--save", type=Path)
     options = parser.parse_args()
@@ -103,6 +117,8 @@ def main() -> None:
     if "small" in options.parts:
         shapes = ({"B": 1, **dict(zip("NKD", sizes, strict=True))} for sizes in SMALL_SHAPES)
         compare(ASSIGN, (specialize(ASSIGN.contract, None, each, {"x": bf16}) for each in shapes), options.repeats)
+    if "tight" in options.parts:
+        on_tight_clusters(options.repeats)
     if "long" in options.parts:
         contract = replace(LLOYD.contract, inputs={**LLOYD.contract.inputs, "rows": rows}, timed=["rows", "normal"])
         shapes = (dict(zip("NKD", sizes, strict=True)) for sizes in CUTE_DSL_US)
