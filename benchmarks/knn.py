@@ -31,7 +31,8 @@ from cake.runtime.forking import map_forked
 
 LISTS = [Path(__file__).with_name("shapes") / f"knn_{name}.csv" for name in ("build", "search")]
 CHECKED_QUERIES, ROWS_AT_ONCE, TOLERANCE = 4, 40, 1e-5
-QUERIES, FEW_QUERIES, NEIGHBOURS = 4096, (1, 16, 128), 10
+QUERIES, FEW_QUERIES, NEIGHBOURS = 4096, [1, 16, 128], 10
+Named = tuple[str, torch.Tensor]
 
 
 def nearby(row: ShapeRow, generator: random.Random) -> ShapeRow:
@@ -91,30 +92,31 @@ def summary(results: list[dict[str, Any]]) -> str:
 
 
 def side_by_side(
-    sets: Iterable[tuple[str, torch.Tensor]], kinds: list[tuple[torch.dtype, int]], with_peer: bool, repeats: int
+    sets: Iterable[Named], dtypes: list[torch.dtype], counts: list[int], with_peer: bool, repeats: int
 ) -> None:
-    """Evenly spaced rows of each set are searched for, with each type and number of queries."""
+    """Evenly spaced rows of each set are searched for, with each type and each count of queries."""
     results, searches = [], {"cake": knn, "peer": flashlib} if with_peer else {"cake": knn}
     for name, rows in sets:
-        for dtype, q in kinds:
-            database = rows[None].to(dtype)
-            given = database[:, torch.linspace(0, len(rows) - 1, q, device="cuda").long()], database, NEIGHBOURS
-            calls = {who: partial(each, *given) for who, each in searches.items()}
+        for dtype in dtypes:
+            database, places = rows[None].to(dtype), partial(torch.linspace, 0, len(rows) - 1, device="cuda")
+            given = {q: (database[:, places(q).long()], database, NEIGHBOURS) for q in counts}
+            calls = {(q, who): partial(search, *given[q]) for q in counts for who, search in searches.items()}
             for call in calls.values():
-                call()
+                call()  # Compiled before `measure` takes the card's lock.
             times = measure(calls, repeats=repeats, warmup=1)
-            results.append(result := {**compared(times["cake"], times.get("peer")), "error": error(*given)})
-            print(f"{name} {tuple(rows.shape)} {dtype}, {q} queries: {result}", flush=True)
+            for q in counts:
+                results.append({**compared(times[q, "cake"], times.get((q, "peer"))), "error": error(*given[q])})
+                print(f"{name} {tuple(rows.shape)} {dtype}, {q} queries: {results[-1]}", flush=True)
     print(f"{torch.cuda.get_device_name()}: {summary(results)}")
 
 
-def short_sets() -> Iterator[tuple[str, torch.Tensor]]:
-    """The made-up ones have the contract's shape. The photograph's first row is sky, so one query alone is hard too."""
+def short_sets() -> Iterator[Named]:
+    """The made-up ones have the contract's shape."""
     yield from ((name, SETS[name][0]()) for name in ("fashion", "patches", "pixels"))
-    yield from hard_sets(KNN.shape["M"], KNN.shape["D"])
+    yield from hard_sets(*(int(KNN.shape[dim]) for dim in "MD"))
 
 
-def hard_sets(m: int = 265860, d: int = 192) -> Iterator[tuple[str, torch.Tensor]]:
+def hard_sets(m: int = 265860, d: int = 192) -> Iterator[Named]:
     """By default, of the shape of the photograph's patches."""
     draw = cake.Draw({"B": 1, "Q": 1, "M": m, "D": d}, 0, "cuda")
     for name in ("normal", "tight", "near_duplicates"):
@@ -148,12 +150,10 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=9, help="timed calls for each data set")
     options = parser.parse_args()
     if options.short:
-        kinds = [(torch.bfloat16, q) for q in FEW_QUERIES]
-        return side_by_side(short_sets(), kinds, not options.recorded, options.repeats)
+        return side_by_side(short_sets(), [torch.bfloat16], FEW_QUERIES, not options.recorded, options.repeats)
     if options.real or options.hard:
         sets = hard_sets() if options.hard else ((name, make()) for name, (make, _) in SETS.items())
-        kinds = [(dtype, QUERIES) for dtype in (torch.float32, torch.bfloat16)]
-        return side_by_side(sets, kinds, not options.recorded, options.repeats)
+        return side_by_side(sets, [torch.float32, torch.bfloat16], [QUERIES], not options.recorded, options.repeats)
     results, generator = [], random.Random(options.near)
     lists = {path: read_shapes(path, list("BQMDK"))[:: options.every] for path in options.lists}
     if options.near is not None:

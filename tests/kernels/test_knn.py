@@ -16,6 +16,7 @@ from cake.kernels.knn.reference import nearest_rows, search_error
 from cake.kernels.knn.search import search
 from cake.kernels.knn.shortlist import shortlist
 from cake.kernels.knn.sieve import Sieve
+from cake.kernels.knn.spares import Share
 from cake.runtime.arrays import dtype_of
 from cake.runtime.compiler import compile_program
 from cake.simulate.run import simulate
@@ -24,7 +25,10 @@ BF16 = ml_dtypes.bfloat16
 DEFERRING = cake.program(target=search.targets, static=search.static)(search.function).with_parameters(
     spread=1, group=2, warps=1
 )
-"""A program of its own, so that what is traced with a patched constant is not found by other tests."""
+SHARING = cake.program(target=search.targets, static=search.static)(search.function).with_parameters(
+    defer=False, spares=True, warps=4, loads=4
+)
+"""Programs of their own, so that what is traced with a patched constant is not found by other tests."""
 
 
 def normal(*shape, seed=0):
@@ -216,6 +220,52 @@ def test_a_search_with_no_third_pass_sieves_the_rows_in_doubt(monkeypatch, capsy
     assert error_of(*given[:2], given[2:], "l2") < 5e-6
     kept = re.findall(r"kept =.*?(\d+)\n", capsys.readouterr().out)
     assert sum(map(int, kept)) <= most and (kept or most == 1200)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "d", "metric", "k"),
+    [
+        ("copies", BF16, 3, "l2", 5),
+        *(
+            pytest.param(kind, *rest, marks=pytest.mark.exhaustive)
+            for kind in ("tight", "not finite")
+            for rest in [(BF16, 32, "l2", 5), (np.float16, 8, "cosine", 150), (np.float64, 5, "dot", 5)]
+        ),
+    ],
+)
+def test_spare_ctas_share_hard_queries(monkeypatch, capsys, kind, dtype, d, metric, k):
+    """Five spares are enough for two of the four queries. The others are kept by their own CTAs."""
+    join = Share.join
+
+    def counted(share, *arguments):
+        with cake.leader():
+            cake.show("shares", share.count)
+        return join(share, *arguments)
+
+    monkeypatch.setattr(Share, "join", counted)
+    monkeypatch.setattr(rerank, "TRIPS_BEFORE_HANDING_OVER", -(10**6))
+    rows = hard_rows(kind, 1400, d).astype(dtype).reshape(2, 700, d)
+    real = np.float64 if dtype is np.float64 else np.float32
+    given = [rows[:, 2:4].copy(), rows, np.empty((2, 2, k), real), np.empty((2, 2, k), np.int32)]
+    SHARING.executable(*given, metric=metric).simulate(*given, sm_count=5)
+    assert error_of(*given[:2], given[2:], metric) < 5e-6
+    assert sorted(re.findall(r"shares =.*?(\d+)\n", capsys.readouterr().out)) == [*"112222"]
+
+
+def test_few_queries_get_spare_ctas_in_place_of_a_third_pass():
+    def passes(q, m):
+        parameters = KNN.on("sm_90a").route({"B": 1, "Q": q, "M": m, "D": 128, "K": 10}).parameters
+        return [name for name in ("spares", "defer") if parameters[name]]
+
+    assert passes(16, 10**5) == passes(1, 10**6) == ["spares"] and passes(16, 10**6) == ["defer"]
+    assert passes(128, 10**5) == passes(16, 2000) == []
+
+
+@pytest.mark.exhaustive
+def test_the_wait_of_spare_ctas_is_proved():
+    from cake.verify import check
+
+    assert check(search.trace(parameters={"defer": False, "spares": True, "warps": 16})).verdict == "proved"
 
 
 def test_only_many_queries_get_a_copy_and_only_if_it_fits():
@@ -410,6 +460,8 @@ def gpu_error(queries, database, k, metric="l2"):
         ("float32", "cosine", (2, 300, 20000, 100, 10)),
         ("float32", "dot", (1, 300, 20000, 100, 10)),
         ("uint8", "l2", (1, 300, 30000, 128, 10)),
+        ("bfloat16", "l2", (2, 7, 40000, 128, 10)),
+        ("float16", "cosine", (1, 3, 50000, 64, 200)),
         ("float64", "l2", (3, 100, 10000, 17, 100)),
     ],
 )

@@ -13,6 +13,10 @@ MANY_ROWS = 1 << 13
 """In a smaller database, reading every row costs a few queries little more than further launches would."""
 LONG_US = 40
 """The third pass costs 3 us when it has nothing to do, which short searches of 16-bit rows are spared."""
+SHARING_QUERIES, SHARING_ELEMENTS = 64, 1 << 19
+"""Spare CTAs pay if the queries leave half of the card idle, and the database is too large for one CTA to read soon."""
+VERY_FEW_QUERIES = 4
+"""For these, spare CTAs are about as quick as the third pass on any data, however long the search."""
 MANY_QUERIES = 256
 """With more, rows would be converted so many times over that it pays to keep a copy."""
 
@@ -66,8 +70,11 @@ def adapted(family: Family, route: Route, shape: Shape) -> Route:
     if route == family.fallback or not (size == 2 or copy):
         usable = (each for each in family.routes if admits(each, shape))
         route = min(usable, key=lambda each: rough_us(each, shape, copy))
-    defer = (large and size != 2) or rough_us(route, shape, copy) > LONG_US
-    return Route(route.schedule, {**route.parameters, "copy": copy, "defer": defer})
+    queries, is_long = shape["B"] * shape["Q"], rough_us(route, shape, copy) > LONG_US
+    can_share = route.parameters["warps"] == 16 and queries <= SHARING_QUERIES
+    can_share &= shape["M"] * shape["D"] >= SHARING_ELEMENTS
+    defer = (large and size != 2) or (is_long and not (can_share and queries <= VERY_FEW_QUERIES))
+    return Route(route.schedule, {**route.parameters, "copy": copy, "defer": defer, "spares": can_share and not defer})
 
 
 KNN = Op(

@@ -44,13 +44,12 @@ def search(
     loads: int = tune(8, 4),
     copy: bool = False,
     defer: bool = True,
-    spares: int = 0,
-    ahead: int = 0,
-    resident: int = 1,
+    spares: bool = False,
 ) -> None:
     """The K rows nearest to each query, nearest first, and their distances. Parameters change only the speed.
 
     With `copy`, the first pass reads a 16-bit copy of the data. With `defer`, there is a third pass for hard queries.
+    Without it, `spares` gives the second pass a spare CTA on each multiprocessor to share them.
     """
     (batches, q, d), m, k, dtype = queries.shape, database.shape[1], indices.shape[2], queries.dtype
     if "wgmma" not in cake.target().features:
@@ -77,17 +76,17 @@ def search(
     needs_longest = METRICS[metric].needs_longest and not normalized
     longest = cake.scratch(f32, (batches, lists), "longest") if needs_longest else None
     queue = Queue.allocate(batches, q) if defer else None
-    hard_queries = (*queue, None, None) if queue else (None,) * 6
+    hard_queries: tuple[Tensor | None, ...] = (*queue, None, None) if queue else (None,) * 6
     if spares and not defer:
-        count = cake.sm_count() * spares
-        handover = Handover.allocate(batches * q, count, k, distances.dtype)
+        handover = Handover.allocate(batches * q, cake.sm_count(), k, distances.dtype)
         hard_queries = (*handover[:2], None, None, *handover[2:])
     layout = {"width": width, "group": group}
     first_metric = "dot" if normalized else metric
     shortlist(*sources, keys, longest, hard_queries[0], metric=first_metric, teams=teams, strips=strips, **layout)
-    # Deferring would otherwise cost a few registers, and with them a sixth of the resident warps.
-    lean = defer and dtype.size == 2 and metric == "l2" and d <= 256 and d % 8 == 0 and ctas_per_sm() > 1
-    occupancy = RESIDENT_WARPS // warps if lean else resident
+    # Code for hard queries would otherwise cost a few registers, and with them a sixth of the resident warps.
+    fits = dtype.size == 2 and metric == "l2" and d <= 256 and d % 8 == 0 and ctas_per_sm() > 1
+    lean = fits and (defer or warps == 1)
+    occupancy = RESIDENT_WARPS // warps if lean else 1
     options = {"metric": metric, "normalized": normalized, "warps": warps, "loads": loads, "occupancy": occupancy}
     rerank(
         queries,
@@ -99,7 +98,6 @@ def search(
         distances,
         indices,
         *hard_queries,
-        ahead=ahead,
         **options,
         **layout,
     )

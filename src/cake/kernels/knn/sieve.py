@@ -8,7 +8,8 @@ from collections.abc import Callable
 import cake
 from cake import Role, Scalar, Tensor, View, f32, i32
 from cake.kernels.knn.metrics import HUGE, Errors, widened
-from cake.kernels.knn.top_k import Nearest, before, unfollowed
+from cake.kernels.knn.top_k import Nearest, before
+from cake.kernels.knn.unfollowed import unfollowed
 
 COLUMNS, LOADS = 8, 4
 """With more loads in flight, the second pass would need more registers on easy data too."""

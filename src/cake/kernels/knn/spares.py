@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import cake
 from cake import DType, Role, Scalar, Tensor, i32
-from cake.kernels.knn.top_k import Nearest, unfollowed
+from cake.kernels.knn.top_k import Nearest
+from cake.kernels.knn.unfollowed import unfollowed
 
 DECIDED, HANDED_OVER, FINISHED = 0, 1, 2
 """Places in `counters`. From the last on, they count the finished shares of each query."""
@@ -46,9 +47,8 @@ class Share:
 
     def start(self, block: Scalar) -> Scalar:
         """Gives whether there is work."""
-        counters, queries, *_ = self._handover
-        k = self._handover.rows.shape[1]
-        self.index, self.nth, self.count, self._first = map(cake.var, (block, 0, 1, 0))
+        counters, queries, k = self._handover.counters, self._handover.queries, self._handover.rows.shape[1]
+        self.index, self.nth, self.count, self._first = cake.var(block), cake.var(0), cake.var(1), cake.var(0)
         self.is_spare, spare = cake.var(block >= self._all_queries), block - self._all_queries
         with cake.when(self.is_spare):
             with cake.leader():
@@ -62,14 +62,13 @@ class Share:
                 self.nth.set(spare % self.count)
                 self._first.set(spare - self.nth)
                 with cake.leader():
-                    self._news[0] = queries.load(
-                        at=spare // self.count, mask=spare // self.count < handed_over, other=-1
-                    )
+                    number = spare // self.count
+                    self._news[0] = queries.load(at=number, mask=number < handed_over, other=-1)
                 self.index.set(self._heard())
         return self.index >= 0
 
     def decide(self, is_hard: Scalar) -> Scalar:
-        """Gives whether this CTA goes on."""
+        """A query's own CTA keeps it or hands it over. Gives whether this CTA goes on."""
         (counters, queries, *_), goes_on = self._handover, cake.var(True)
         with cake.when(~self.is_spare):
             with cake.when(is_hard, rare=True):

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator
 
 import cake
-from cake import DType, Role, Scalar, Tensor, Tile, f32, i32
+from cake import DType, Role, Scalar, Tensor, Tile, i32
+from cake.kernels.knn.unfollowed import unfollowed
 
 NO_ROW = 2**31 - 1
 SPARE = 128
@@ -13,18 +14,6 @@ SPARE = 128
 def before(distance: Scalar | Tile, row: Scalar | Tile, other: Scalar, other_row: Scalar) -> Scalar | Tile:
     """The order of results: by distance, and then by index."""
     return (distance < other) | ((distance == other) & (row < other_row))
-
-
-def unfollowed(value: Scalar) -> Scalar:
-    """The same i32 or condition, at no cost. The verifier follows no float variable, so it then allows for any value.
-
-    That saves it the cases and the arithmetic behind a branch whose safety depends on neither.
-    """
-    if value.dtype is not i32:
-        return unfollowed(value.to(i32)) != 0
-    bits = cake.var(0.0)
-    bits.set(value.bitcast(f32))
-    return bits.bitcast(i32)
 
 
 class Nearest:
@@ -62,8 +51,9 @@ class Nearest:
                 for rank, distance, row in self._ranked(few, count):
                     with cake.when(rank < k):
                         self._best[0][rank], self._best[1][rank] = distance, row
-                places = [few + first + cake.thread() for first in range(0, self._batch, team.threads)]
-                rest = [self._held(cake.minimum(place, count)) for place in places]
+                starts = range(0, self._batch, team.threads)
+                places = [cake.minimum(few + start + cake.thread(), count) for start in starts]
+                rest = [(cake.var(self._distances[place]), cake.var(self._rows[place])) for place in places]
                 team.sync()
                 for rank in cake.range(cake.thread(), k, team.threads):
                     self._distances[rank], self._rows[rank] = self._best[0][rank], self._best[1][rank]
@@ -76,9 +66,6 @@ class Nearest:
                     self.offer(distance, row)
                 is_full.set(self._settled_count() > few)
 
-    def _held(self, place: Scalar) -> tuple[Scalar, Scalar]:
-        return cake.var(self._distances[place]), cake.var(self._rows[place])
-
     def store(self, distances: Tensor, indices: Tensor, *at: Scalar) -> Scalar:
         """Sort into one row of each tensor, where ranks from k on are dropped. Gives how many rows there were."""
         count = self._settled_count()
@@ -87,7 +74,7 @@ class Nearest:
         return count
 
     def store_padded(self, distances: Tensor, indices: Tensor, *at: Scalar) -> None:
-        """If there may be fewer than k rows. No limit lets the padding in."""
+        """The same, if there may be fewer than k rows."""
         count = self.store(distances, indices, *at)
         for rank in cake.range(count + cake.thread(), indices.shape[-1], self._team.threads):
             distances[*at, rank], indices[*at, rank] = math.inf, NO_ROW
@@ -100,7 +87,10 @@ class Nearest:
         return count
 
     def _ranked(self, few: Scalar, count: Scalar) -> Iterator[tuple[Scalar, Scalar, Scalar]]:
-        """A loop over the rank, distance and index of the first `few` of `count` rows: all, or a multiple of four."""
+        """A loop over the rank, distance and index of the first `few` of `count` rows: all, or a multiple of four.
+
+        It pads the rows with some that no limit lets in.
+        """
         with cake.when(cake.thread() < 4):
             self._distances[count + cake.thread()], self._rows[count + cake.thread()] = math.inf, NO_ROW
         self._team.sync()
