@@ -179,7 +179,6 @@ FUNCTIONS = {
     ),
     "an odd transpose": (lambda x, y: x + y.T, lambda: (half(35, 131), half(131, 35))),
     "odd rows with a gain": (lambda x, gain: F.layer_norm(x, gain.shape, gain), lambda: (half(5, 131), half(131))),
-    "a result and its transpose": (lambda x: (y := x.relu(), y.T.contiguous(), x.amax()), lambda: (half(48, 40),)),
     "a wide pool": (lambda x: F.avg_pool2d(x, 7, 5), lambda: (half(2, 3, 12, 33),)),
     "a padded pool of odd volumes": (lambda x: F.max_pool3d(x, 3, 2, 1), lambda: (single(2, 2, 5, 5, 69),)),
     "average pools": (

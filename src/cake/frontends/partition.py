@@ -111,10 +111,6 @@ class Partition:
 
     def groups(self, wanted: Sequence[Node]) -> list[Group]:
         """A reduction that one kernel stores is not computed again by another, unless that costs no traffic."""
-        if copies := [node for node in wanted if self._transposes_another(node, wanted)]:
-            first = self.groups([node for node in wanted if node not in copies])
-            self.stored.update(node for group in first for node in group.writes)
-            return first + self._groups(copies)
         best = self._groups(wanted)
         for node in [node for group in best for node in group.writes if node.op == "reduce" and node not in wanted]:
             self._loaded.add(node)
@@ -123,11 +119,6 @@ class Partition:
             else:
                 self._loaded.remove(node)
         return best
-
-    def _transposes_another(self, node: Node, wanted: Sequence[Node]) -> bool:
-        """Such a result needs its own launch, which had better read the other than compute it again."""
-        source = node.inputs[0] if node.op == "permute" and node.detail[-1] != len(node.shape) - 1 else None
-        return source in wanted and source not in self.stored
 
     def _bytes(self, groups: Iterable[Group]) -> int:
         def reads(group: Group) -> list[Node]:
