@@ -765,3 +765,18 @@ def token_mixing(x, w, bias):
 def total_variation(image, target):
     down, across = image[..., 1:, :] - image[..., :-1, :], image[..., 1:] - image[..., :-1]
     return F.smooth_l1_loss(image, target) + 0.1 * (down.abs().mean() + across.abs().mean())
+
+
+@on(values((4096, 3), 24, 50, dtype=f32), values((4096, 3), 50, 36, dtype=f32))
+def small_products(a, b):
+    return (a @ b).relu()
+
+
+@on(values((200000, 37), 100, dtype=f32), weights(48, 100, f32))
+def tall_float32_linear(x, w):
+    return F.linear(x, w).tanh()
+
+
+@on(values((128, 2), (64, 3), (113, 9), (113, 71)))
+def padded_odd_pool(x):
+    return F.max_pool2d(x, 3, 2, 1)

@@ -150,7 +150,12 @@ def batched_with_residual(a, b, c):
     return torch.baddbmm(c, a, b, beta=0.5, alpha=2)
 
 
-@case((70, 136), weight(72, 136), (72,), dtype=torch.float32)
+@case((5, 24, 50), (5, 50, 36), dtype=torch.float32)
+def small_float32_products(a, b):
+    return (a @ b).relu()
+
+
+@case((70, 136), weight(200, 136), (200,), dtype=torch.float32)
 def float32_linear(x, w, bias):
     return F.relu(F.linear(x, w, bias))
 

@@ -86,6 +86,7 @@ def assert_as_accurate_as_eager(name, candidate, folder):
         ("weight_gradient", MANY_ROWS, "split-K through global memory", 2),
         ("unaligned", MANY_ROWS, "tiles", 3),
         ("float32_linear", MANY_ROWS, "tiles", 3),
+        ("small_float32_products", MANY_ROWS, "32 x 48 tiles straight from global memory", 1),
     ],
 )
 @pytest.mark.sweep(every=2)

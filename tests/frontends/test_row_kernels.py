@@ -177,7 +177,6 @@ FUNCTIONS = {
         lambda x, y: (F.max_pool2d(x, 3, 2), F.avg_pool2d(y, 3, 1, 1) - y),
         lambda: (half(2, 3, 9, 71), half(2, 3, 5, 35)),
     ),
-    "an odd transpose": (lambda x, y: x + y.T, lambda: (half(35, 131), half(131, 35))),
     "odd rows with a gain": (lambda x, gain: F.layer_norm(x, gain.shape, gain), lambda: (half(5, 131), half(131))),
     "a wide pool": (lambda x: F.avg_pool2d(x, 7, 5), lambda: (half(2, 3, 12, 33),)),
     "a padded pool of odd volumes": (lambda x: F.max_pool3d(x, 3, 2, 1), lambda: (single(2, 2, 5, 5, 69),)),
@@ -363,18 +362,6 @@ def test_small_arguments_keep_their_digits_in_16_bits(programs):
     graph, found = programs(near_zero, [x])
     for ours, wanted in zip(run(found["elementwise"], graph, [x]), near_zero(x.double()), strict=True):
         torch.testing.assert_close(ours, wanted.half(), rtol=2**-10, atol=0, equal_nan=True)
-
-
-def test_a_second_pass_starts_where_the_first_ended(programs, monkeypatch):
-    def centred(x):
-        return x - x.mean(0).mean()
-
-    monkeypatch.setattr("cake.frontends.candidates.SMALLEST_EVICTED", 1024)
-    x = single(70, 72)
-    graph, found = programs(centred, [x])
-    backwards = next(each for each in found.values() if each.parameters.get("backwards"))
-    assert_right(backwards, graph, centred, [x])
-    assert check(backwards.trace()).verdict == "proved"
 
 
 def test_rounding_that_the_user_wrote_is_kept(programs):

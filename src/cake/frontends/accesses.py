@@ -81,22 +81,16 @@ def _plain_width(graph: Graph, group: Group, along: Variable) -> Width:
     whole_rows = all(each.offset == group.row.index * along.extent + along.index for each in contiguous)
     is_long = bool(names_of(along.extent)) or factor_of(along.extent) >= SHORTEST_UNALIGNED
     is_odd = run < best and whole_rows and is_long and not (group.blocks or nodes_of("scan", group.values))
-    how = Width(min(best, 8), aligned=False) if is_odd and not transposes(graph, group, along) else Width(run)
+    how = Width(min(best, 8), aligned=False) if is_odd else Width(run)
     # Where most loads go element by element, neighbouring threads should have neighbouring elements.
     gathers = sum(_is_gathered(group, each.offset, along, how) for each in accesses(group))
     return Width(1) if gathers >= 2 * len(contiguous) and gathers > 2 else how
 
 
-def transposes(graph: Graph, group: Group, along: Variable) -> bool:
-    """Whether it is elementwise work, of which a large tensor's memory runs down the rows."""
-    runs = ((each.offset.run(along, 1), each.offset.run(group.row, 1)) for each in heavy(graph, group, along))
-    return group.row.extent != 1 and not group.collectives and any(across == 1 != down for across, down in runs)
-
-
 def is_out_of_step(graph: Graph, group: Group) -> bool:
     """Whether its odd rows go in vectors, whose columns are then not aligned in another tensor, such as a gain."""
     return not group.transposed and any(
-        along in each.offset.variables and each.offset != group.row.index * along.extent + along.index
+        each.offset.run(along, 1) != 1 and each.offset != group.row.index * along.extent + along.index
         for along in group.columns
         if not width(graph, group, along).aligned
         for each in accesses(group)

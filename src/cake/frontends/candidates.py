@@ -18,9 +18,6 @@ from cake.frontends.source import Kernel, memory_of, program_source
 from cake.frontends.tilings import Tiling, tilings
 from cake.targets import Target, target_named
 
-SMALLEST_EVICTED = 16 << 20
-"""The bytes of a tensor whose start may have left L2 by the time that a launch reaches its end."""
-
 
 @dataclass(frozen=True)
 class Candidate:
@@ -70,7 +67,7 @@ def _completions(graph: Graph, products: Sequence[Kernel], target: Target) -> It
         groups = Partition(graph, target, products, fuse).groups([*map(memory_of, graph.outputs.values())])
         for chosen in itertools.islice(_tiled(graph, groups, target), None if fuse else 1):
             launches = [*map(_Launch, products), *(_Launch(row_kernel(graph, *pair), *pair) for pair in chosen)]
-            yield _to_and_fro(graph, [launches[at] for at in launch_order([each.kernel for each in launches])])
+            yield [launches[at] for at in launch_order([each.kernel for each in launches])]
 
 
 def _tiled(graph: Graph, groups: Sequence[Group], target: Target) -> Iterator[list[tuple[Group, Tiling]]]:
@@ -86,21 +83,6 @@ def _tiled(graph: Graph, groups: Sequence[Group], target: Target) -> Iterator[li
         yield [by_element(group) if group in odd else (group, tiling) for group, tiling in best]
     for rank in range(1, max(map(len, options), default=1)):
         yield [each[rank] if rank < len(each) else each[0] for each in options]
-
-
-def _to_and_fro(graph: Graph, launches: list[_Launch]) -> list[_Launch]:
-    """A launch that reads a large tensor again goes backwards, and so starts with what is still in L2."""
-    recent: set[Node] = set()
-    for at, each in enumerate(launches):
-        touched = (*each.kernel.reads, *each.kernel.writes)
-        large = {node for node in touched if graph.size(node.shape) * node.dtype.size >= SMALLEST_EVICTED}
-        group, tiling = each.group, each.tiling
-        if large & recent and group and tiling and not (group.transposed or group.blocks):
-            tiling = replace(tiling, tunables={**tiling.tunables, "backwards": [True, False]})
-            launches[at], recent = _Launch(row_kernel(graph, group, tiling), group, tiling), set()
-        else:
-            recent = large or recent
-    return launches
 
 
 def _with_updates(graph: Graph, launches: list[_Launch], target: Target) -> tuple[list[_Launch], dict[str, Node]]:

@@ -196,7 +196,7 @@ class _Writer:
         elif tiling.held and "runs" in tiling.tunables:
             along = max(group.columns, key=lambda each: self.graph.size(each.extent))
             parts = f", parts=cake.cdiv({along.extent}, lanes * runs * {self.widths[along].run})"
-        parts += "".join(f", {name}={name}" for name in ("threads", "backwards") if name in tiling.tunables)
+        parts += ", threads=threads" * ("threads" in tiling.tunables)
         return f"Rows({group.row.extent}, lanes=lanes{parts}{f', blocks={group.blocks}' * bool(group.blocks)})"
 
     def _span_arguments(self, along: Variable) -> str:
@@ -296,9 +296,7 @@ class _Writer:
         if whole and "rows_ahead" in self.tiling.tunables:
             with self.body.block("if rows_ahead"):
                 for name in whole:
-                    self.body.line(
-                        f"rows.prefetch({name}, row {'-' if 'backwards' in self.tiling.tunables else '+'} rows_ahead)"
-                    )
+                    self.body.line(f"rows.prefetch({name}, row + rows_ahead)")
 
     def _declare(self, state: Node, per_element_of: Variable | None) -> None:
         kind, hint = _ACCUMULATORS[state.detail[0]]
@@ -382,7 +380,8 @@ class _Writer:
 
     def _hint(self, access: Access, along: Variable) -> list[str]:
         """Data that is touched for the last time may leave the caches first."""
-        elements = self.graph.size((self.group.row.extent, along.extent))
+        across = self.group.columns[0] if self.group.transposed else along
+        elements = self.graph.size((self.group.row.extent, across.extent))
         once = self.graph.size(access.tensor.shape) >= elements
         wanted = "streaming" in self.tiling.tunables and self.last_pass and once
         return ["streaming=streaming"] * wanted

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from cake.frontends.accesses import accesses, heavy, slab_tensors, staged_tensors, transposes, varying_data, width
+from cake.frontends.accesses import accesses, heavy, slab_tensors, staged_tensors, varying_data, width
 from cake.frontends.graph import Graph
 from cake.frontends.indexing import Variable
 from cake.frontends.lowering import levels, nodes_of, online
@@ -87,10 +87,12 @@ def _elementwise(graph: Graph, group: Group) -> Tiling:
     if not group.columns:
         return Tiling("elementwise", {"lanes": [1]})
     along = max(group.columns, key=lambda each: graph.size(each.extent))
-    run, moved = width(graph, group, along).run, heavy(graph, group, along)
-    if transposes(graph, group, along):
-        lanes, runs = [4, 8] if run >= 4 else [8, 16], [max(count, 4 * count // run) for count in (2, 1, 4)]
-        return Tiling("transposing tiles", {"lanes": lanes, "runs": runs, "threads": [256, 128, 512]})
+    run, aligned = width(graph, group, along)
+    moved = heavy(graph, group, along)
+    if group.row.extent != 1 and any(each.offset.run(along, 1) == 1 != each.offset.run(group.row, 1) for each in moved):
+        return Tiling(
+            "transposing tiles", {"lanes": [4, 8] if aligned else [16], "runs": [2, 1, 4], "threads": [256, 128, 512]}
+        )
     runs = [max(1, elements // run) for elements in ((16, 8, 32) if len(moved) <= 2 else (8, 16, 32))]
     varying = [x for x in accesses(group) if along in x.offset.variables or varying_data(group, x.offset, along)]
     if len(moved) > 6 or len(varying) > len(moved) + 3:
@@ -224,6 +226,8 @@ def _down_columns(graph: Graph, group: Group, target: Target) -> Iterator[Tiling
         downs = [max(32 // across, min(threads // across, most)) for threads in (256, 512, 128, 64)]
         # Merging the lines costs each thread as much as many rows do, so fewer come first if they fill the GPU.
         few = [down for down in downs if depth >= 24 * down and threads_per_sm * down >= 512]
-        downs = list(dict.fromkeys([*few[:1], *downs[:3]] if depth >= 24 * downs[0] else [*few, *downs]))[:3]
-        tunables = {"across": [across], "down": downs, "runs": [runs]}
+        chosen = list(dict.fromkeys([*few[:1], *downs[:3]] if depth >= 24 * downs[0] else [*few, *downs]))[:3]
+        tunables: dict[str, list[Any]] = {"across": [across], "down": chosen, "runs": [runs]}
+        if twice:  # With more lines, fewer strips are under way, and the second pass finds them in L2.
+            tunables |= {"down": list(dict.fromkeys([downs[0], *chosen, downs[2]])), "streaming": [False, True]}
         yield Tiling(f"strips of {across * runs * run} columns", tunables, False, True)

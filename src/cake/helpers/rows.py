@@ -26,7 +26,7 @@ class Rows:
 
     `lanes` is a power of two or a multiple of 32. The parts are a cluster if `clustered`, and otherwise reduce on their
     own. With `blocks`, that many blocks loop over the rows, with `for row in rows.each()`. Rows of a warp or less share
-    a block of `threads`. `backwards` starts at the last rows, which an earlier launch has left in L2.
+    a block of `threads`.
     """
 
     def __init__(
@@ -38,7 +38,6 @@ class Rows:
         clustered: bool = False,
         blocks: int | None = None,
         threads: int = 128,
-        backwards: bool = False,
     ) -> None:
         control.require(lanes % 32 == 0 or (32 % lanes == 0 and not blocks), f"{lanes} lanes do not fit warps")
         self.count, self.lanes, self.parts, self.blocks = count, lanes, parts, blocks
@@ -46,8 +45,7 @@ class Rows:
         self.per_block = 1 if lanes > 32 or blocks or self.cluster > 1 else threads // lanes
         rank = control.cluster(self.cluster)
         self.role = control.role("rows", warps=self.per_block * lanes // 32)
-        grid = blocks or cdiv(count, self.per_block) * parts
-        self.block = grid - 1 - control.grid(grid) if backwards else control.grid(grid)
+        self.block = control.grid(blocks or cdiv(count, self.per_block) * parts)
         self.part: Int = rank if clustered else self.block % parts
         self._mailboxes = [shared(f32, (1, lanes // 32), name="partial") for _ in range(LOOP_FIELDS * bool(blocks))]
         self._cluster_started = False

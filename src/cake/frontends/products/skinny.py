@@ -84,8 +84,30 @@ def skinny_variants(region: Region, target: Target) -> Iterator[Variant]:
         raise Unsuitable
     cols = _power_of_two(row or n, 8, WIDEST_SKINNY_ROW if row else 32 if n < m else 16)
     rows = 16 if n < m or cols == 8 else _power_of_two(m, 8, 16 if "m" in letters.groups else 32)
-    tiles = math.prod(region.size(run) for letter, run in letters.runs.items() if letter not in "mn")
-    tiles *= -(-m // rows) * -(-n // cols)
+    yield _variant(region, letters, operands, sums, (rows, cols), target)
+    # Each tile splits its float32 operands into parts. Where there are plenty of tiles, larger ones do less of that.
+    large = 32, min(-(-n // 16) * 16, 64)
+    is_plain = len(operands) == 1 and not (row or sums or letters.groups or region.partial)
+    fills_the_gpu = _count(region, letters, large) >= 8 * target.sm_count
+    if is_plain and fills_the_gpu and min(m, n) > 16 and all(product.dtype is f32 for product in operands):
+        yield _variant(region, letters, operands, sums, large, target, by_one_warp=True)
+
+
+def _count(region: Region, letters: Letters, tile: tuple[int, int]) -> int:
+    extents = dict(zip("mn", tile, strict=True))
+    return math.prod(-(-region.size(run) // extents.get(letter, 1)) for letter, run in letters.runs.items())
+
+
+def _variant(
+    region: Region,
+    letters: Letters,
+    operands: Operands,
+    sums: list[Node],
+    tile: tuple[int, int],
+    target: Target,
+    by_one_warp: bool = False,
+) -> Variant:
+    (rows, cols), tiles = tile, _count(region, letters, tile)
     k, precise = max(region.size(product.detail) for product in operands), any(x.dtype is f32 for x in operands)
     loads = {
         value: lines
@@ -100,15 +122,16 @@ def skinny_variants(region: Region, target: Target) -> Iterator[Variant]:
     unaligned = any(region.size(depth) % 8 for depth in letters.depths)
     plain = all(x.op == "load" for pair in operands.values() for x in pair)
     depth = 128 if step_bytes <= 96 and plain and not precise else 64 if step_bytes * (1 + precise) <= 256 else 32
-    depth = 32 if scattered or unaligned else min(depth, _power_of_two(k, 32, 128))
+    depth = 32 if scattered or unaligned or by_one_warp else min(depth, _power_of_two(k, 32, 128))
     is_raw = all(result.value.op == "product" for result in region.results)
     k_parts = max(1, min(8 * target.sm_count // tiles, k // (64 * depth))) if is_raw else 1
     warps = _power_of_two(min(-(-k // depth), 8 if tiles * k_parts > target.sm_count else 16), 1, 16)
+    warps = 1 if by_one_warp else warps
     while 4 * warps * rows * len(operands) * (cols + 8) > 48 * 1024:
         warps //= 2
 
     flop = 2 * tiles * rows * cols * k * len(operands) * (6 if precise else 1)
-    traffic = tiles * k * (step_bytes * (1 + 2 * unaligned) + scattered) / _L2_BYTES_PER_US
+    traffic = tiles * k * (step_bytes + 4 * sum(loads.values()) * unaligned + scattered) / _L2_BYTES_PER_US
     starved = max(1.0, _BYTES_IN_FLIGHT / (tiles * k_parts * warps * depth * step_bytes))
     time_us = max(region.bytes_moved() / DRAM_BYTES_PER_US * starved, traffic, flop / _FLOP_PER_US)
     time_us += LAUNCH_US * (0.6 + (k_parts > 1))
@@ -116,11 +139,11 @@ def skinny_variants(region: Region, target: Target) -> Iterator[Variant]:
     fused = ", with the work on its operands" * bool(work) + " and their row sums" * bool(sums)
     title = f"{rows} x {cols} tiles straight from global memory{fused}" + f", split-K ({k_parts} parts)" * (k_parts > 1)
     parameters = {
-        "tile": ((rows, cols),),
-        "warps": (warps, *[warps // 2] * (warps > 2)),
+        "tile": (tile,),
+        "warps": (1, 2) if by_one_warp else (warps, *[warps // 2] * (warps > 2)),
         "depth": (depth, *[other for other in (64, 128) if other != depth and depth > 32]),
     }
-    yield Variant(title, time_us, _write(region, letters, operands, sums, title, parameters, (rows, cols), k_parts))
+    return Variant(title, time_us, _write(region, letters, operands, sums, title, parameters, tile, k_parts))
 
 
 def _write(
