@@ -18,8 +18,6 @@ from cake.targets import TARGETS, Target, target_named
 _SM_COUNT, _L2_BYTES, _MAJOR, _MINOR = 16, 38, 75, 76
 _MAX_DYNAMIC_SHARED, _LARGE_CLUSTERS = 8, 14
 _PORTABLE_CLUSTER = 8
-_VARIABLES, _DEVICE_VARIABLE = vars(os.environ)["_data"], os.environ.encodekey("CAKE_DEVICE")
-"""`os.environ` finds a variable missing by raising two exceptions, which is too slow for every call."""
 
 
 class Device:
@@ -134,7 +132,7 @@ def gpu_available() -> bool:
 
 def chosen_device() -> Literal["cuda", "sim"]:
     """What CAKE_DEVICE says; without it, the GPU if there is one."""
-    asked = os.environ["CAKE_DEVICE"].strip().lower() if _DEVICE_VARIABLE in _VARIABLES else ""
+    asked = os.environ.get("CAKE_DEVICE", "").strip().lower()
     if asked not in ("", "cuda", "sim"):
         raise ValueError(f"CAKE_DEVICE must be `cuda` or `sim`, not {asked!r}")
     if asked == "sim":
