@@ -2,6 +2,7 @@
 
     python benchmarks/cost/unseen.py DIR [OP...]    # on a GPU: freeze and time each op's routes, then score
     python benchmarks/cost/unseen.py DIR --score    # only score a folder, such as `../schedules.py` makes, or a file
+    python benchmarks/cost/unseen.py DIR --score --against OTHER    # and the ceiling that noise sets
 
 The default is every op of the library that no fit has seen.
 """
@@ -122,17 +123,30 @@ def report(path):
     return met
 
 
+def report_noise(path, other):
+    """A second recording of the same schedules, scored as if it were a prediction."""
+    again = {(each.workload, each.variant): each.time_us for each in recorded(other)[0]}
+    rows = [each for each in recorded(path)[0] if (each.workload, each.variant) in again]
+    found = score(rows, lambda each: again[each.workload, each.variant])
+    print(table(["two recordings", "Spearman"], [[name, f"{rank:.2f}"] for name, rank in found.spearman.items()]))
+    rank = median(found.spearman.values())
+    print(f"{found.count} times differ by a median of {found.median_error:.1%}, and are ranked alike at {rank:.2f}.")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, metavar="DIR")
     parser.add_argument("names", nargs="*", metavar="OP")
     parser.add_argument("--score", action="store_true", help="time nothing")
+    parser.add_argument("--against", type=Path, metavar="OTHER", help="another recording of the same schedules")
     parser.add_argument("--keep", type=Path, metavar="NAME.json.xz", help="gather DIR in this file, and one beside it")
     options = parser.parse_args()
     for name in () if options.score else options.names or [name for name in catalog.ops() if name not in FITTED]:
         options.folder.mkdir(parents=True, exist_ok=True)
         time(name, freeze(name, routes(name), options.folder), options.folder)
     report(options.folder)
+    if options.against:
+        report_noise(options.folder, options.against)
     if options.keep:
         rows, predicted, frozen = recorded(options.folder)
         measurements.save(rows, options.keep, preset=6)

@@ -26,7 +26,9 @@ from cake.targets import Target
 
 EVENTS, PASSES = 3000, 8
 """The events that are timed: this many, or enough to pass this often through all the code."""
-NEARLY_WHOLE, SAMPLED_BLOCKS = 3, 12
+NEARLY_WHOLE = 3
+SAMPLED_BLOCKS = 37
+"""A prime, so that the samples do not fall in step with heads or tiles."""
 LEAST_L1 = 28 << 10
 """What is left of the cache when shared memory takes all that it can."""
 STARVED, MULTICAST_PORT = 0.125, 1.35
