@@ -2,12 +2,11 @@
 
 python benchmarks/cost/accuracy.py [--rows] [FAMILY ...]
 
-Each of the four families is predicted with rates that `refit.py` fitted without it. No fit sees `others` or `faults`,
-nor the single times of `serving` and `generated`, nor `functions`, which is only scored if it is named.
+Each of the four families is predicted with rates that `refit.py` fitted without it. No fit sees the other kept times,
+of which `sixteen`, `families`, `functions` and `serving` are only scored if they are named.
 """
 
 import sys
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from statistics import median
@@ -20,8 +19,6 @@ from cake.cost.model import counts_of, total_us
 
 KEPT, FOLDS = Path(__file__).with_name("measurements"), Path(__file__).with_name("folds")
 FAMILIES = ("assign", "gemm", "knn", "kda")
-SINGLE_TIMES = ("serving", "generated")
-H200_DRAM = 1.4
 PEAK_OPERATIONS, PEAK_BYTES = 790e6, 3.05e6
 """In a microsecond: cuBLAS's best product and a device copy on this card."""
 
@@ -36,16 +33,11 @@ def rates_without(family):
     return Calibration.load(FOLDS / f"without_{family}.json" if family in FAMILIES else SHIPPED / "sm_90a.json").rates
 
 
-def on_card(rates, card):
-    """An H200 has an H100's multiprocessors, and copies memory faster."""
-    return replace(rates, dram_gb_per_s=H200_DRAM * rates.dram_gb_per_s) if "H200" in card else rates
-
-
 def predictions(rows):
     """By each measurement's identity, the model's time and the roofline's."""
     found = {}
     for each in rows:
-        launches, rates = prepare(each), on_card(rates_without(each.family), each.card)
+        launches, rates = prepare(each), rates_without(each.family)
         time = total_us(launches, rates)
         counts = [counts_of(launch) for launch in launches]
         roofline = sum(
@@ -54,16 +46,6 @@ def predictions(rows):
         )
         found[id(each)] = time, roofline
     return found
-
-
-def single_times(name):
-    """Measured and predicted. Of a generated operator only the winner's time is known, so the least estimate counts."""
-    rows = kept(name)
-    found = predictions(rows)
-    return {
-        each.workload: (each.time_us, found[id(each)][0])
-        for each in sorted(rows, key=lambda each: (each.workload, -found[id(each)][0]))
-    }
 
 
 def scores(rows, predicted):
@@ -99,14 +81,6 @@ def main(*arguments):
     header = ["", "", "times", "median error", "90% below", "Spearman (least)", "best tenth within 3% (worst)"]
     print(f"measured on {', '.join(sorted({each.card for each in scored}))}")
     print(table(header, lines, left=2), end="\n\n")
-    for name in SINGLE_TIMES:
-        times = single_times(name)
-        errors = [predicted / measured - 1 for measured, predicted in times.values()]
-        rows = [
-            [key, *(f"{time:.1f}" for time in pair), f"{pair[1] / pair[0] - 1:+.0%}"] for key, pair in times.items()
-        ]
-        rows.append(["median error", "", "", f"{median(map(abs, errors)):.1%}"])
-        print(table([name, "measured us", "predicted us", ""], rows), end="\n\n")
     faults = predictions(kept("faults"))
     rows = [[each.workload, each.variant, each.time_us, f"{faults[id(each)][0]:.1f}"] for each in kept("faults")]
     print(table(["slowed on purpose", "", "measured us", "predicted us"], rows, left=2))

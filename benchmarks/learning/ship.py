@@ -1,9 +1,9 @@
-"""Take the package's harness through the gate again, and write it. Needs no GPU, and about two minutes.
+"""Take the package's harness through the gate again, and write it. Needs no GPU, and about eight minutes.
 
 python benchmarks/learning/ship.py
 
 It runs `cake learn` from nothing on the kept runs and measurements, and accepts those of its proposals that are named
-here. Left out are those for one program, and factors that do not also help on the generated operators.
+here. Left out are those for one program, and a factor for one bottleneck, which would reorder candidates across it.
 """
 
 import json
@@ -11,24 +11,19 @@ import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from statistics import median
 
-from cake.evolve.learn import transfer
 from cake.evolve.learn.harness import SHIPPED, Harness, Versions
 from cake.evolve.learn.learning import Learner, describe_proposal
-from cake.evolve.learn.timings import grouped, timed_measurements
 
 BENCHMARKS = Path(__file__).parents[1]
 TIMES = BENCHMARKS / "cost/measurements"
+KEPT = ("assign", "gemm", "knn", "kda", "others", "serving", "families", "sixteen", "sixteen-searched", "functions")
 EVIDENCE = [
     BENCHMARKS / "learning/first",
     BENCHMARKS / "learning/gelu",
     *sorted(BENCHMARKS.glob("learning/families/*")),
     *sorted(BENCHMARKS.glob("clean_starts/*-ir")),
-    *(
-        TIMES / f"{name}.json.xz"
-        for name in ("assign", "gemm", "knn", "kda", "others", "serving", "families", "sixteen")
-    ),
+    *(TIMES / f"{name}.json.xz" for name in KEPT),
 ]
 PRIMITIVE = BENCHMARKS.parent / "examples/learn/erf.py"
 WHY_PRIMITIVE = "The candidates for an exact GELU called `cake.erf`, which the language lacked."
@@ -36,30 +31,23 @@ ACCEPTED = (
     "erf",
     "product_registers_sm_90a_w301",
     "brief_sm_90a",
+    "fp8_smem_busy_sm_90a",
     "margin_settings_sm_90a",
+    "margin_times_sm_90a",
     "more_stages",
     "more_consumers",
     "more_accumulators",
+    "more_product_columns",
 )
-
-
-def generated_error(harness, generated):
-    """Of each operator's least estimate against its winner's time."""
-    return median(abs(min(transfer.corrected(harness, each) for each in own) / own[0].time_us - 1) for own in generated)
 
 
 def learn(folder):
     learner = Learner(Versions(folder), EVIDENCE)
     learner.gate.harness = Harness()
-    generated = grouped(timed_measurements(TIMES / "generated.json.xz"), lambda each: each.workload)
     for group in learner.groups:
         print(f"{len(group.samples):3} {group.signature}")
     for proposal in learner.proposals():
-        change = proposal.change
-        print(describe_proposal((learner.accept if change.name in ACCEPTED else learner.file)(proposal)))
-        if change.kind == "calibration" and change.body["terms"]:
-            before, after = (generated_error(each, generated) for each in (Harness(), Harness(0, (change,))))
-            print(f"  on the generated operators, the median error goes from {before:.1%} to {after:.1%}")
+        print(describe_proposal((learner.accept if proposal.change.name in ACCEPTED else learner.file)(proposal)))
     primitive = learner.written("primitive", PRIMITIVE.stem, PRIMITIVE.read_text(), None, WHY_PRIMITIVE)
     print(describe_proposal(learner.accept(primitive)))
     return replace(learner.gate.harness, version=0)

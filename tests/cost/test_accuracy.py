@@ -142,14 +142,14 @@ def test_scores_are_by_workload():
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", ["serving", "generated"])
-def test_the_manual_gives_the_true_error_on_single_times(study, name):
+@pytest.mark.parametrize("name", ["sixteen", "sixteen-searched", "families", "functions"])
+def test_the_manual_gives_the_true_scores_of_the_frozen_predictions(study, name):
     manual = (Path(__file__).parents[2] / "docs/performance.md").read_text()
-    errors = [
-        abs(predicted / measured - 1) for measured, predicted in study("accuracy.py")["single_times"](name).values()
-    ]
-    row = re.search(rf"(?m)^\| `{name}`.*? \| (\d+) \| .*? \| ([\d.]+)% \| [^|]*\|$", manual)
-    assert int(row[1]) == len(errors) and float(row[2]) == pytest.approx(100 * median(errors), abs=0.5)
+    rows, frozen, _ = study("unseen.py")["recorded"](study("accuracy.py")["KEPT"] / f"{name}.json.xz")
+    found = score(rows, lambda each: frozen[each.workload][each.variant]["model"])
+    row = re.search(rf"(?m)^\| `{name}`.*? \| (\d+) \| \**([\d.]+)%\** \| \**([\d.]+)", manual)
+    true = [len(rows), round(100 * found.median_error, 1), round(median(found.spearman.values()), 2)]
+    assert [*map(float, row.groups())] == true
 
 
 @pytest.mark.exhaustive

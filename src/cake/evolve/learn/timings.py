@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cake.cost import Estimate, estimate, measurements
@@ -50,11 +50,12 @@ def timed_samples(samples: Iterable[Sample]) -> Iterator[Timed]:
 
 
 def timed_measurements(path: Path) -> Iterator[Timed]:
+    """Times compete only within a file, as they do within a run."""
     rows = measurements.load(path)
     estimates = [estimate(each.program, each.shape, data=each.data, hints=False) for each in rows]
     for timed, found in zip(timed_rows(rows, estimates), estimates, strict=True):
         if found.time_us and not found.guesses:
-            yield timed
+            yield replace(timed, workload=f"{timed.workload} in {path}")
 
 
 def timed_rows(rows: Iterable[measurements.Measurement], estimates: Iterable[Estimate]) -> Iterator[Timed]:

@@ -19,7 +19,7 @@ from cake.evolve.learn.harness import Change, Harness
 from cake.evolve.learn.tactics import Tactic
 from cake.evolve.learn.timings import Timed, grouped
 
-FEWEST_SUBJECTS, MOST_TERMS = 3, 3
+FEWEST_SUBJECTS, MOST_TERMS = 3, 8
 TELLING_SHARE = 0.3
 """A kernel with less of a share says little about a factor for it."""
 AGREEING = 0.8
