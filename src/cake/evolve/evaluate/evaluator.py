@@ -85,7 +85,7 @@ class Evaluator:
 
     def _follow_card(self) -> None:
         """Times on two kinds of card do not compare, so the leaders on an earlier kind are timed again."""
-        entries, leaders = [entry for entry in self.run.entries() if entry.valid], {}
+        entries, leaders = [entry for entry in self.run.entries() if entry.valid], dict[int, str]()
         for card in {card for entry in entries for card in entry.elsewhere}:
             times = sorted(
                 (each.held_back, each.elsewhere[card], each.id) for each in entries if card in each.elsewhere
