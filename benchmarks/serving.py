@@ -47,11 +47,13 @@ def fp8():
 
 def grouped():
     for groups, rows, n, k in GROUPED:
-        m, sizes = groups * rows, torch.full((groups,), rows, dtype=torch.int32, device="cuda")
-        x, weight, _ = draw("grouped-linear", M=m, N=n, K=k, E=groups).values()
-        peer = partial(torch._grouped_mm, x, weight.mT, sizes.cumsum(0).int())
-        ours, moved = partial(kernels.grouped_linear, x, weight, sizes), x.nbytes + weight.nbytes + 2 * m * n
-        report(f"grouped_linear bf16 {groups} of {rows}x{n}x{k}", ours, 2 * m * n * k, moved, peer)
+        m, equal = groups * rows, torch.full((groups,), rows, dtype=torch.int32, device="cuda")
+        x, weight, ragged = draw("grouped-linear", M=m, N=n, K=k, E=groups).values()
+        ragged[-1] += m - ragged.sum()
+        for label, sizes in (("", equal), (", ragged", ragged)):
+            peer = partial(torch._grouped_mm, x, weight.mT, sizes.cumsum(0).int())
+            ours, moved = partial(kernels.grouped_linear, x, weight, sizes), x.nbytes + weight.nbytes + 2 * m * n
+            report(f"grouped_linear bf16 {groups} of {rows}x{n}x{k}{label}", ours, 2 * m * n * k, moved, peer)
 
     for layout, groups, rows, n, k in [("contiguous", 8, 2048, 4096, 7168), ("masked", 256, 128, 4096, 7168)]:
         m, sizes = groups * rows, torch.full((groups,), rows, dtype=torch.int32, device="cuda")

@@ -21,7 +21,7 @@ UNDECLARED = {
     "cuLaunchKernelEx": [c_uint64] * 4,
     "cuCtxGetCurrent": [c_uint64],
 }
-MAP_ELEMENT_BYTES = {0: 1, 1: 2, 2: 4, 3: 4, 4: 8, 5: 8, 6: 2, 7: 4, 8: 8, 9: 2}
+MAP_ELEMENT_BYTES = {0: 1, 1: 2, 2: 4, 3: 4, 4: 8, 5: 8, 6: 2, 7: 4, 8: 8, 9: 2, 11: 4}
 
 
 def put(address, form, *values):

@@ -12,7 +12,7 @@ import pytest
 
 from cake import Pipeline
 from cake.kernels import matmul
-from cake.kernels.gemm import choice, routes
+from cake.kernels.gemm import routes
 from cake.kernels.gemm.choice import Sizes, Tiles, best_tiles
 from cake.kernels.gemm.op import MATMUL
 from cake.kernels.gemm.tiles import tiled
@@ -112,8 +112,8 @@ def test_leading_axes_that_differ_are_refused():
     [
         ((4096, 4096, 4096), Tiles(128, 256, deferred=True)),
         ((8192, 8192, 8192), Tiles(128, 256, deferred=True, multicast=2)),
-        ((9412, 3072, 3072), Tiles(128, 256, deferred=True)),
-        ((10291, 5120, 13824), Tiles(128, 224, transposed=True, deferred=True)),
+        ((856, 7168, 5120), Tiles(256, 96, transposed=True, deferred=True)),
+        ((1530, 1024, 4096), Tiles(128, 96, transposed=True, deferred=True, narrow_bands=True)),
         ((7930, 5120, 5120), Tiles(128, 256, deferred=True, multicast=2)),
         ((700, 4096, 14336), Tiles(128, 176, transposed=True, deferred=True)),
         ((768, 768, 65536), Tiles(128, 256, k_parts=7)),
@@ -124,19 +124,18 @@ def test_tiles_fill_the_card(shape, wanted):
     assert best_tiles(Sizes(1, *shape), 132)[1] == wanted
 
 
-def test_the_choice_is_near_the_best_of_the_recorded_tilings(monkeypatch):
+def test_the_choice_is_near_the_best_of_the_recorded_tilings():
     recorded = defaultdict(dict)
     with lzma.open(Path(__file__).parents[2] / "benchmarks/tilings.csv.xz", "rt") as file:
-        for form, m, n, k, time, _, *tiles in list(csv.reader(file))[1:]:
-            sizes = Sizes(1, int(m), int(n), int(k), form == "a.T @ b", form != "linear")
-            strides = (sizes.m if sizes.m_last else sizes.k), (sizes.n if sizes.n_last else sizes.k)
-            recorded[sizes._replace(straddles=any(each % 64 for each in strides))][Tiles(*map(int, tiles))] = float(
-                time
-            )
-    monkeypatch.setattr(choice, "DRAM_RATE", 4.3e6)  # The times are an H200's.
-    chosen = {sizes: choice._Model(132, *sizes).best()[1] for sizes in recorded}
-    losses = [times[chosen[each]] / min(times.values()) for each, times in recorded.items() if chosen[each] in times]
-    assert len(losses) > 0.85 * len(recorded) and np.mean(losses) < 1.03
+        for _, form, m, n, k, time, _, *tiles in (row for row in csv.reader(file) if row[0] == "H100"):
+            recorded[form, int(m), int(n), int(k)][Tiles(*map(int, tiles))] = float(time)
+    losses = []
+    for (form, m, n, k), times in recorded.items():
+        m_last, n_last = form == "a.T @ b", form != "linear"
+        straddles = bool((m if m_last else k) % 64 or (n if n_last else k) % 64)
+        chosen = best_tiles(Sizes(1, m, n, k, m_last, n_last, straddles), 132)[1]._replace(narrow_bands=False)
+        losses += [times[chosen] / min(times.values())] if chosen in times else []
+    assert len(losses) > 0.85 * len(recorded) and np.mean(losses) < 1.015 and np.percentile(losses, 99) < 1.15
 
 
 def test_the_choice_is_told_whether_rows_straddle_lines(monkeypatch):
@@ -191,8 +190,8 @@ def assert_tiles_work(tiles, m, n, k, axes=("mk", "nk"), sm_count=4):
     ("tiles", "n"),
     [
         (Tiles(128, 40, transposed=True, deferred=True), 264),
-        (Tiles(64, 64, split_k=4), 73),
-        (Tiles(64, 64, multicast=2, shares_left=True, store_stages=1), 136),
+        (Tiles(64, 8, transposed=True, narrow_bands=True), 136),
+        (Tiles(64, 64, multicast=2), 73),
         (Tiles(64, 8, transposed=True, k_parts=2, depth=128), 75),
         (Tiles(64, 128, portable=True), 72),
     ],
@@ -210,17 +209,18 @@ def test_stream_k_shares_out_any_last_wave(sm_count):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    "tiles", [Tiles(192, 192, False, True), Tiles(192, 192, True, True), Tiles(256, 120, True, True)], ids=str
+    "tiles", [Tiles(192, 184, True, True), Tiles(192, 192, True, True), Tiles(256, 144, True, True)], ids=str
 )
 def test_rows_of_odd_length_leave_the_fullest_tiles_without_spills(tiles):
     assert compile_program(assert_tiles_work(tiles, 250, 257, 70, sm_count=2).trace()).diagnostics == []
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("transposed", "aligned"), [(False, False), (True, False), (True, True)])
-def test_a_batch_of_the_largest_tiles_does_not_spill(transposed, aligned):
-    axes = ("bmk" if transposed else "bkm"), "nk", "bmn"
-    assert compile_program(tiled(*axes, Tiles(256, 160, transposed), aligned).trace()).diagnostics == []
+@pytest.mark.parametrize("aligned", [False, True])
+@pytest.mark.parametrize("tile", [(256, 144), (192, 192)], ids=str)
+def test_a_batch_of_the_largest_tiles_does_not_spill(tile, aligned):
+    tiles = Tiles(*tile, transposed=True, deferred=True, narrow_bands=True)
+    assert compile_program(tiled("bmk", "nk", "bmn", tiles, aligned).trace()).diagnostics == []
 
 
 def kinds_of_tiles():
@@ -236,7 +236,7 @@ def kinds_of_tiles():
 @pytest.mark.exhaustive
 def test_every_kind_of_choice_is_right_proved_and_compiles_cleanly():
     for number, (tiles, axes) in enumerate(kinds_of_tiles()):
-        program = assert_tiles_work(tiles, 270, 280 - (number % 3 == 0), 330, axes, sm_count=2 * tiles.split_k)
+        program = assert_tiles_work(tiles, 270, 280 - (number % 3 == 0), 330, axes, sm_count=2)
         assert compile_program(program.trace()).diagnostics == [], (tiles, axes)
 
 
@@ -265,6 +265,15 @@ def test_out_is_written_in_place_or_through_a_copy():
         matmul(a, b, out=wide)
     with pytest.raises(ValueError, match="shares memory"):
         matmul(b[:16], b[16:], out=b[:16])
+
+
+def test_tf32_operands_are_rounded_as_an_h100_loads_them():
+    given = [0x3F800FFF, 0x3F801000, 0x3F801001, 0x3F803000, 0x3F802FFF, 0x7F7FFFFF, 0x7F800001, 0x3000]
+    wanted = [0x3F800000, 0x3F800000, 0x3F802000, 0x3F804000, 0x3F802000, 0x7F800000, 0x7FFFFFFF, 0x4000]
+    a, out = np.zeros((8, 8), np.float32), np.empty((8, 8), np.float32)
+    a.view(np.uint32)[:, 0] = given
+    tiled("mk", "nk", "mn", Tiles(64, 64, depth=32), operands="tf32")(a, np.eye(8, dtype=np.float32), None, out)
+    np.testing.assert_array_equal(out[:, 0], np.array(wanted, np.uint32).view(np.float32))
 
 
 def float32_error(found, a, b):
@@ -305,6 +314,8 @@ def test_float32_follows_torchs_precision(batch, request):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("tiles", [Tiles(128, 256, deferred=True), Tiles(128, 224), Tiles(256, 160)], ids=str)
+@pytest.mark.parametrize(
+    "tiles", [Tiles(128, 256, deferred=True), Tiles(128, 224), Tiles(128, 216, True, True)], ids=str
+)
 def test_wide_tiles_of_rows_of_odd_length_are_proved(tiles):
     assert_tiles_work(tiles, 270, 279, 130)

@@ -165,6 +165,14 @@ def test_a_group_with_more_tiles_than_lanes():
     assert relative_error({}, {"": wanted}, {"": out.astype(float)}) < 2**-7
 
 
+def test_blocks_in_pairs_take_an_odd_number_of_multiprocessors():
+    given, sizes = operands((300,), (2, 264), 8, BF16), np.array([130, 170], np.int32)
+    arguments = *given.values(), sizes, (out := np.empty((300, 264), BF16))
+    OPS[1].schedules[0].executable(*arguments, rows=128, cols=256).simulate(*arguments, sm_count=3)
+    wanted = grouped_product(*(each.astype(float) for each in given.values()), sizes)
+    assert relative_error({}, {"": wanted}, {"": out.astype(float)}) < 2**-7
+
+
 def test_more_groups_than_lanes_and_an_odd_width():
     assert_matches(grouped_linear, grouped_product, operands((45,), (35, 5), 8, BF16), sizes=np.arange(35) % 3)
 

@@ -5,6 +5,7 @@ import pytest
 
 import cake
 from cake import Out, Tensor, bf16, f32, i32
+from cake.verify import check
 
 M, N, S = cake.dims("M N S")
 schedule = cake.schedule(target="sm_90a")
@@ -440,3 +441,20 @@ def to_peer(x: Tensor[f32, 64], out: Out[f32, 64], *, wide=True):
 def test_writes_to_a_peer_need_a_cluster_wide_barrier(judge):
     judge.proves(to_peer)
     assert judge.report(to_peer, wide=False).errors[0].code.id == "E301"
+
+
+@pytest.mark.parametrize(("owner", "verdict"), [(None, "proved"), (0, "error")])
+def test_blocks_that_share_nothing_are_proved_as_one(owner, verdict):
+    @schedule
+    def pairs(out: Out[f32, 2, 128]):
+        cake.cluster(2)
+        team, own, block = cake.role("team", 4), cake.shared(f32, 128), cake.grid(2)
+        cake.sync_cluster()
+        with team:
+            layout = cake.blocked(1, 128, run=1)
+            (own if owner is None else own.on(owner)).store(cake.zeros(f32, layout))
+        cake.sync_cluster()
+        with team:
+            out.store(own.load(layout), at=(block, 0))
+
+    assert check(pairs.trace()).verdict == verdict

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import NamedTuple
 
 import cake
 from cake import Index, Pipeline, Scalar, Tile, f32
@@ -14,17 +13,6 @@ from cake.instructions.tma import Eviction
 
 DEFERRED_STEPS = 4
 """Deferred stores are spread over a tile's first steps, because a multiprocessor only writes 32 bytes a cycle."""
-
-
-class Multicast(NamedTuple):
-    """The blocks that share the operands with this letter, and which of them this is."""
-
-    blocks: int
-    letter: str
-    rank: Index
-
-
-ALONE = Multicast(1, "n", 0)
 
 
 class OperandRing:
@@ -44,13 +32,13 @@ class OperandRing:
         self._phases = [phase for stack in stacks for phase in stack.phases]
         self.steps = [phase[0].steps(depth, k_parts) for phase in self._phases]
 
-    def load(self, corner: Place, part: Index, multicast: Multicast) -> None:
+    def load(self, corner: Place, part: Index, multicast: int, rank: Index) -> None:
         """Where the corner counts one of the right operands' `readers`, L2 gives them up first."""
 
         def load_all(evict: Eviction = "normal") -> None:
             for phase, steps in zip(self._phases, self.steps, strict=True):
                 for step in cake.range(steps):
-                    self._load_step(phase, corner, part * steps + step, multicast, evict)
+                    self._load_step(phase, corner, part * steps + step, multicast, rank, evict)
 
         if "readers" not in corner:
             return load_all()
@@ -68,17 +56,18 @@ class OperandRing:
         phase: Sequence[Term],
         corner: Place,
         step: Index,
-        multicast: Multicast = ALONE,
+        multicast: int = 1,
+        rank: Index = 0,
         evict: Eviction = "normal",
     ) -> None:
-        """Each block of a multicast loads some rows of the shared tiles, for all."""
+        """Each block of a multicast loads some rows of the right tiles, for all."""
         slot = self._ring.acquire()
         for view, operand, letter in self._tiles.copies(phase, slot):
             place, axes = {**corner, **phase[0].place_of(step, self._depth)}, operand.stored(letter, "k")
-            shared = multicast.blocks > 1 and letter == multicast.letter
+            shared = multicast > 1 and letter == "n"
             if shared:
-                share, down = view.shape[0] // multicast.blocks, operand.axes[axes[0]]
-                view, place[down] = view.rows(multicast.rank * share, share), place[down] + multicast.rank * share
+                share, down = view.shape[0] // multicast, operand.axes[axes[0]]
+                view, place[down] = view.rows(rank * share, share), place[down] + rank * share
             policy: Eviction = evict if letter == "n" else "normal"
             view.tma_load(operand.tensor, operand.at(place), axes=axes, done=slot.full, multicast=shared, evict=policy)
         self._ring.commit(slot)

@@ -13,7 +13,7 @@ BAND_ELEMENTS = 2048
 """With bands of this height, a wave of large tiles is about square, and so reads the least."""
 
 
-def rasterize(tile: Index, down: Index, across: Index, band: int) -> tuple[Index, Index]:
+def rasterize(tile: Index, down: Index, across: Index, band: Index) -> tuple[Index, Index]:
     """The row and column of a tile among `down` x `across`.
 
     Bands of `band` rows are walked column by column, so that the tiles in flight share their operands in L2.
@@ -93,7 +93,7 @@ class TileGrid:
     """
 
     def __init__(
-        self, left: Place, right: Place, tile: tuple[int, int], band: int, k_parts: int = 1, raster: str = "m"
+        self, left: Place, right: Place, tile: tuple[int, int], band: Index, k_parts: int = 1, raster: str = "m"
     ) -> None:
         self._tile, self._band, self._raster = tile, band, raster
         self._batch = {letter: size for letter, size in left.items() if letter in right and letter != "k"}

@@ -9,7 +9,7 @@ from typing import Literal, get_args
 import cake
 from cake import Index, Role, Scalar, Tensor, Tile, f32
 from cake.helpers.epilogue import Piece, Pieces
-from cake.helpers.operand_ring import DEFERRED_STEPS, Multicast, OperandRing
+from cake.helpers.operand_ring import DEFERRED_STEPS, OperandRing
 from cake.helpers.operands import Operand, OperandTiles, Product, sides_of, stacked
 from cake.helpers.ping_pong import PingPong
 from cake.helpers.stream_k import StreamK
@@ -49,8 +49,8 @@ def wgmma_tiles(
     unaligned: Sequence[Tensor] = (),
     prefetch: Sequence[tuple[Tensor, str]] = (),
     launch_dependents: bool = False,
-    shares_left: bool = False,
     store_stages: int = 2,
+    together: int = 1,
 ) -> Iterator[Piece]:
     """A whole kernel but its epilogue, which is the body of `for piece in wgmma_tiles(...)`.
 
@@ -60,15 +60,15 @@ def wgmma_tiles(
     Warpgroups share each tile's rows if `cooperative` or `staggered`, and take whole tiles in turn if `ping-pong`. The
     last two hide one's epilogue behind another's products; `staggered` needs the whole of K to fit in the stages.
     `deferred` is cooperative, but staged stores wait in registers and leave during the next tile's first steps.
-    `multicast` blocks of a cluster share the right operands, or the left if `shares_left`.
-    `split_k` blocks of a cluster share out K, and add their sums through smem.
-    With `k_parts`, unrelated blocks share it out, and each piece holds part `K` of the sums.
+    `multicast` blocks of a cluster share the right operands. `split_k` blocks of a cluster share out K, and add their
+    sums through smem. With `k_parts`, unrelated blocks share it out, and each piece holds part `K` of the sums.
     With `stream_k`, the blocks that a last wave leaves idle take parts of its tiles. An `order` replaces `band`.
     `stages` of `depth` elements of K are by default as many as fit.
     The 16-bit tensors in `staged` are stored through smem and TMA,
     and those in `unaligned` through smem and ordinary stores, in `store_stages` buffers.
     `prefetch` lists tensors that the epilogue loads, with their axes: each tile of them is asked of L2 beforehand,
     and those of the staged tensors' type are read in whole lines.
+    `together` blocks of an `order` form a cluster only to keep one pace, and so find each other's loads in L2.
     With `launch_dependents`, the next launch may start once the last loads are under way.
     """
     rows, cols = tile
@@ -85,8 +85,11 @@ def wgmma_tiles(
         not stream_k or (multicast * split_k * k_parts == 1 and turns == "cooperative"),
         "stream-K is cooperative, without multicast or split-K",
     )
+    cake.require(
+        together == 1 or (order is not None and multicast * split_k == 1), "`together` is for an `order` alone"
+    )
     own_rows = rows if turns == "ping-pong" else rows // warpgroups
-    rank = cake.cluster(multicast * split_k)
+    rank = cake.cluster(multicast * split_k * together)
     held = own_rows * cols * len(products) // 128
     if order and split_k > 1:
         # The roles meet again for the exchange, and the loader's small budget would then bind them all.
@@ -121,8 +124,7 @@ def wgmma_tiles(
         cake.require(sum(loop.steps) <= stages, "staggered warpgroups need the whole of K in the stages")
     handover = cake.named_barrier("handover", 256, stages=2) if turns == "ping-pong" else None
 
-    together = (rows, cols * multicast) if shares_left else (rows * multicast, cols)
-    grid = order or TileGrid(left, right, together, band, k_parts)
+    grid = order or TileGrid(left, right, (rows * multicast, cols), band, k_parts)
     if stream_k:
         shares = StreamK(grid.count, loop.steps[0], (own_rows, cols), warpgroups)
         with loader, cake.leader():
@@ -139,8 +141,8 @@ def wgmma_tiles(
         tiles = cake.persistent(grid.count)
 
     def corner(number: Index) -> Place:
-        place, (own, extent) = grid.corner(number), ("n", cols) if shares_left else ("m", rows)
-        return {**place, own: place[own] + rank * extent} if multicast > 1 else place
+        place = grid.corner(number)
+        return {**place, "m": place["m"] + rank * rows} if multicast > 1 else place
 
     def prefetch_for(number: Index, top: Index) -> None:
         for operand in loaded:
@@ -155,8 +157,7 @@ def wgmma_tiles(
     with loader, cake.leader():
         for number in tiles:
             place = pinned(corner(number)) if order else corner(number)
-            part = place["K"] * split_k + (rank if exchange else 0)
-            loop.load(place, part, Multicast(multicast, "m" if shares_left else "n", rank))
+            loop.load(place, place["K"] * split_k + (rank if exchange else 0), multicast, rank)
         if launch_dependents:
             cake.launch_dependents()
         if multicast > 1:

@@ -168,12 +168,19 @@ def _overlap(
     )
 
 
+def _rounded_to_tf32(values: np.ndarray) -> np.ndarray:
+    """Ties go to even, unlike those of a conversion in registers."""
+    bits = values.view(np.uint32)
+    rounded = (bits + np.uint32(0xFFF) + (bits >> 13 & 1)) & np.uint32(0xFFFFE000)
+    return np.where(np.isnan(values), np.float32("nan"), rounded.view(np.float32))
+
+
 @dataclass(frozen=True)
 class TmaLoad(Instruction):
     """Copy a box of a tensor into a view, with zeros for what lies outside, and count its bytes on `done`.
 
     With `multicast`, every block in that mask gets the data and the count, at the same offsets. `evict` says how soon
-    L2 should give the lines up.
+    L2 should give the lines up. Float32 values in a tensor that is declared as tf32 are rounded on their way.
     """
 
     view: View
@@ -212,6 +219,8 @@ class TmaLoad(Instruction):
             source, part = _overlap(memory, start, self.window, self.view)
             data = np.zeros(self.view.shape, memory.dtype)
             data[part] = memory[source].reshape(data[part].shape)
+            if self.window.tensor.dtype is tf32:
+                data = _rounded_to_tf32(data)
             for shared, index in targets:
                 shared[index] = data
 

@@ -23,9 +23,9 @@ MAP_TYPES = {
     "i64": 5,
     "f16": 6,
     "f32": 7,
-    "tf32": 7,
     "f64": 8,
     "bf16": 9,
+    "tf32": 11,
 }
 """`CUtensorMapDataType`; the one-byte types are all 0."""
 MAP_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}

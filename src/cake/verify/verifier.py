@@ -10,6 +10,7 @@ from cake.ir.effects import Assumes, Distinct, Precondition
 from cake.ir.program import Program, instructions
 from cake.verify.hints import needless_waits, unused_resources
 from cake.verify.proof.cluster.prover import Prover
+from cake.verify.proof.cluster.strangers import alone_if_strangers
 from cake.verify.proof.grid.prover import prove_global_memory
 from cake.verify.proof.shapes import Sizes
 from cake.verify.report import Report, Verdict
@@ -44,7 +45,7 @@ def check(program: Program, shapes: Sequence[Mapping[str, int | float]] = ()) ->
         for shape in shapes
     ]
     sizes = Sizes(program, subjects[0].target.sm_count)
-    findings = [Prover(subject, sizes).run(given) for subject in subjects]
+    findings = [Prover(alone_if_strangers(subject), sizes).run(given) for subject in subjects]
     if all(finding.verdict != "error" for finding in findings):
         findings.append(prove_global_memory(subjects, sizes, given))
     for subject, finding in zip(subjects, findings, strict=False):

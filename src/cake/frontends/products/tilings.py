@@ -137,7 +137,7 @@ def _as_in_the_library(problem: Problem, target: Target) -> Tiling | None:
     sizes = Sizes(problem.batch, problem.m, problem.n, problem.passes[0][0], problem.along_m, problem.along_n)
     tiles = best_tiles(sizes, target.sm_count)[1]
     if not (tiles.transposed or problem.along_n):
-        tiles = tiles._replace(cols=min(tiles.cols, _round_up(problem.n, 16 * tiles.split_k)))
+        tiles = tiles._replace(cols=min(tiles.cols, _round_up(problem.n, 16)))
     # A transposed epilogue would load one element at a time.
     if (tiles.k_parts > 1 and not problem.can_leave_parts) or (
         tiles.transposed and problem.loads and tiles.cols > FEW_COLUMNS
@@ -145,7 +145,8 @@ def _as_in_the_library(problem: Problem, target: Target) -> Tiling | None:
         return None
     turns: Turns = "deferred" if tiles.deferred and problem.staged and problem.loads < 2 else "cooperative"
     return Tiling(
-        *(tiles.rows, tiles.cols, tiles.warpgroups, turns, tiles.multicast, tiles.split_k, tiles.k_parts),
+        *(tiles.rows, tiles.cols, tiles.warpgroups, turns, tiles.multicast),
+        k_parts=tiles.k_parts,
         stream_k=tiles.stream_k,
         deep=tiles.depth > DEPTH,
         transposed=tiles.transposed,

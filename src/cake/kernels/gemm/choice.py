@@ -1,4 +1,4 @@
-"""The library's tiling for a plain product, by a model of an H100 that takes tens of microseconds.
+"""The library's tiling for a plain product, by a model of an H100 that runs at every new shape.
 
 A tile's width is what fills the waves best, along whichever side of the result does that better.
 """
@@ -7,43 +7,47 @@ from __future__ import annotations
 
 import math
 from bisect import bisect
+from collections.abc import Iterable, Iterator
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cake.helpers.operand_ring import DEFERRED_STEPS
 from cake.helpers.stream_k import MOST_PARTS, STEPS_TO_PUBLISH
+from cake.helpers.tile_order import BAND_ELEMENTS
 from cake.helpers.wgmma_loop import DEPTH
 
 # Times are in microseconds, and a step is 64 elements of K. They were fitted to `benchmarks/tilings.csv.xz`.
 DRAM_RATE = 3.05e6
 """In bytes a microsecond."""
-_START = 2.4
-_STEP, _STEP_A_COLUMN, _LEAST_STEP = 0.027, 0.00206, 0.12
-"""The tensor cores' time for 128 rows, with every multiprocessor at work."""
-_CLOCK_GAIN = 0.2
-"""How much faster they are when the others idle."""
-_LINE, _CROWDED_LINE = 0.00054, 0.00025
-"""Loading 128 bytes, and what that gains when every multiprocessor loads."""
-_RAGGED_LINE, _RAGGED_ROWS = 0.0004, 80
-"""What it gains again once the tiles overhang the result by this many rows and columns."""
-_STRADDLING, _HALF_SLABS = 1.32, 1.8
+_START, _A_STRIP = 2.03, 0.21 / 64
+"""Of any launch, and for each row of its tiles."""
+_A_SUM, _A_ROW, _A_LINE = 1.94e-5, 0.00113, 0.00085
+"""A step takes a block at least this for each of its sums, for each row, and for each line of 128 bytes loaded."""
+_IDLE_SHARE, _BUSY_SHARE = 0.96, 0.04
+"""That is less when other multiprocessors idle, and the clock is faster."""
+_CROWDED_LINE = 0.00076
+"""Loading a line, when every multiprocessor loads."""
+_NEIGHBOURS, _DISTINCT_LINE = 15, 8.6e-5
+"""So many consecutive blocks share a path to L2. Each line that any of them loads adds this."""
+_EMPTY_LINE, _OVERHANG = 0.005, 0.00025
+"""TMA is slow to fill in zeros: for each such line of the average tile, and of the last."""
+_STRADDLING, _HALF_SLABS = 1.37, 1.87
 """TMA loads more lines for rows that do not start on one, and for an operand across K in slabs of 32."""
-_LOADS_BESIDE = 0.14
-"""The share of the loads' time that the products do not hide."""
-_STORE, _DEFERRED_STORE = 2.1 / (128 * 256), 0.75
+_STORE, _DEFERRED_STORE = 2 / (128 * 256), 0.71
 """For each element of a tile; and for a whole tile, if its stores leave during the next."""
-_LAUNCH, _A_PART, _A_PARTIAL_SUM = 2.4, 0.05, 1e-6
+_LAUNCH, _A_PART, _A_PARTIAL_SUM = 1.14, 0.05, 1.12e-6
 """Adding up the parts of K."""
-_WORTH_MULTICAST = {False: 400, True: 80}
-"""It costs about 2 microseconds at the start and the end, and only saves power, unless rows straddle lines."""
+_WORTH_SPLITTING = 4.8
+"""What a product must take beyond DRAM's time."""
+_STREAM_K = 5.4
+_WORTH_MULTICAST = {False: 400, True: 25}
+"""It only saves power, unless loads are uneven: rows that straddle lines, half slabs, or both operands across K."""
 _LONG, _LONG_MARGIN = 150, 1.03
 """Long products are bound by power, of which 128 x 256 tiles take least. Others must then gain this much."""
-_STREAM_K_MARGIN = 1.05
-"""Its time is the least certain."""
+_KEPT_IN_L2 = 1 << 23
+"""The elements of an operand that can be read again for free."""
 _K_PARTS = (1, 2, 3, 4, 5, 7, 8, 11, 16, 32, 64, 128)
 _SPLIT_TILES = ((128, 256), (128, 128), (64, 128), (64, 64))
-_HEIGHTS = ((64, 256, 0, 64 * 256), (128, 256, 64 * 64, math.inf), (192, 192, 128 * 112, 1 << 18))
-"""For each height of a tile: its greatest width, and for what share of the result a multiprocessor may take it."""
 FEW_ROWS = 64
 FEW_COLUMNS = 32
 """A transposed tile up to this width is stored straight from registers."""
@@ -57,18 +61,22 @@ class Tiles(NamedTuple):
     transposed: bool = False
     deferred: bool = False
     multicast: int = 1
-    split_k: int = 1
     k_parts: int = 1
     stream_k: bool = False
     depth: int = DEPTH
+    narrow_bands: bool = False
+    """Of at most `narrow_band` tiles, so that neighbouring blocks share both operands."""
     portable: bool = False
     """By `mma.sync`."""
-    shares_left: bool = False
-    store_stages: int = 2
 
     @property
     def warpgroups(self) -> int:
         return 2 if self.rows == 256 else self.rows // 64
+
+    @property
+    def store_stages(self) -> int:
+        """One, where a second would leave the operands only three."""
+        return 1 if self.rows + self.cols + 32 * self.warpgroups > 448 else 2
 
 
 def portable_tiles(m: int) -> Tiles:
@@ -87,15 +95,30 @@ class Sizes(NamedTuple):
     """Whether an operand's rows lie apart by other than a multiple of 128 bytes."""
 
 
+Side = tuple[bool, int, int, int, bool]
+"""One way to lay tiles over the result: whether transposed, its extents, the widths' unit, and whether in slabs."""
+Option = tuple[Side, int, int, int, int]
+"""A side, the tiles' rows, how many go down, how many may go across, and the parts of K; or 0 of them, for stream-K."""
+Timed = tuple[float, Side, int, int, int, bool]
+"""A time; the side, rows, columns and parts of K that take it; and whether loads are what it waits for."""
+_UNTIMED: Timed = (math.inf, (False, 0, 0, False), 0, 0, 0, False)
+_KINDS = [
+    # Transposed or not, rows, the most columns, and the shares of the result that a multiprocessor may take in them.
+    (True, 128, 256, 3000, math.inf),
+    (False, 128, 256, 4000, math.inf),
+    (True, 192, 192, 10_000, 1 << 18),
+    (True, 256, 144, 16_000, 1 << 18),
+    (False, 64, 256, 0, 40_000),
+    (True, 64, 192, 0, 20_000),
+]
+_SHARES = sorted({bound for kind in _KINDS for bound in kind[3:]})
+_KINDS_BY_SHARE = [[kind[:3] for kind in _KINDS if kind[3] < bound <= kind[4]] for bound in _SHARES]
+
+
 def best_tiles(sizes: Sizes, sm_count: int) -> tuple[float, Tiles]:
     """With their time. Sizes that tile alike share one answer."""
-    batch, m, n, k, *layout = sizes
-    return _best(sm_count, batch, m + -m % 8, n, k + -k % DEPTH, *layout)
-
-
-@lru_cache(maxsize=1 << 14)
-def _best(sm_count: int, *sizes: Any) -> tuple[float, Tiles]:
-    return _Model(sm_count, *sizes).best()
+    batch, m, n, k, m_last, n_last, straddles = sizes
+    return _best(sm_count, batch, m + -m % 8, n, -(-k // DEPTH), m_last, n_last, straddles)
 
 
 def parts_of_k(tiles: int, steps: int, sm_count: int, least_steps: int = 4) -> int:
@@ -104,122 +127,128 @@ def parts_of_k(tiles: int, steps: int, sm_count: int, least_steps: int = 4) -> i
 
 
 @cache
-def _tile_costs(rows: int, cols: int, in_slabs: bool) -> tuple[float, float, float, float]:
-    """The tensor cores' time for a step, its least, the lines that it loads, and the time to store the tile."""
-    tensor = (_STEP * max(rows, 128) + _STEP_A_COLUMN * cols * rows) / 128
-    lines = rows + cols * (_HALF_SLABS if in_slabs and cols % 64 else 1)
-    return tensor, _LEAST_STEP * rows / 128, lines, _STORE * rows * cols
+def narrow_band(along_m: int, along_n: int) -> int:
+    """The most tiles in a band, of these extents. Neighbours load the fewest lines at about two thirds of that."""
+    return round(1.5 * math.sqrt(_NEIGHBOURS * along_n / along_m))
 
 
-Side = tuple[bool, int, int, bool]
-"""One way to lay tiles over the result: whether transposed, the extents down and across, and whether in slabs."""
-Timed = tuple[float, Side, int, int, int]
-"""A time, and the side, rows, columns and parts of K that take it."""
+@lru_cache(maxsize=1 << 14)
+def _best(
+    sm_count: int, batch: int, m: int, n: int, steps: int, m_last: bool, n_last: bool, straddles: bool
+) -> tuple[float, Tiles]:
+    sides = (False, m, n, 32, n_last), (True, n, m, 32 if m_last else 8, m_last)
+    share, memory = batch * m * n / sm_count, batch * (2 * DEPTH * (m + n) * steps + m * n) / DRAM_RATE
+    problem, is_narrow = (sm_count, batch, steps, memory, straddles), m <= FEW_ROWS or n <= FEW_ROWS
+    if is_narrow:
+        side = sides[m < n]
+        down = batch * -(-side[1] // 64)
+        found = _quickest([(side, 64, down, sm_count // down or 1, 1)], *problem)
+    else:
+        found = _quickest(_filling(sides, batch, share, sm_count), *problem)
+    if share < 128 * 128 and steps >= 16 and found[0] > 1.2 * memory + _WORTH_SPLITTING:
+        side = side if is_narrow else sides[-n % 128 * m < -m % 128 * n]
+        found = _quickest(_splitting(side, batch, steps, sm_count, is_narrow), *problem, found)
+    elif found[0] > _LONG and m >= 256 <= n:
+        widest = _quickest([(sides[0], 128, batch * -(-m // 128), -(-n // 256), 1)], *problem)
+        found = widest if widest[0] < _LONG_MARGIN * found[0] else found
+    if 128 * 128 <= share < 1 << 18 and steps >= 128 and not is_narrow:
+        streamed = [(side, 128, batch * -(-side[1] // 128), -(-side[2] // 256), 0) for side in sides]
+        found = _quickest(streamed, *problem, found)
+
+    time, (transposed, tall, _, _, in_slabs), rows, cols, parts, waits_for_loads = found
+    deferred = parts == 1 and rows > 64 and cols > FEW_COLUMNS and steps >= DEFERRED_STEPS
+    in_pairs = narrow_bands = False
+    if deferred and rows == 128 and cols >= 208 and cols % 16 == 0 and -(-tall // rows) % 2 == 0:
+        is_uneven = straddles or (m_last and n_last) or (in_slabs and cols % 64 > 0)
+        in_pairs = time > _WORTH_MULTICAST[is_uneven]
+    if waits_for_loads and parts and not in_pairs and (share <= rows * cols or n * steps * DEPTH <= _KEPT_IN_L2):
+        along_m, along_n = (cols, rows) if transposed else (rows, cols)
+        narrow_bands = m > along_m * narrow_band(along_m, along_n)
+    # Small tiles go twice as deep, for half the barriers and runs of 256 bytes from DRAM.
+    depth = 2 * DEPTH if rows + cols <= 128 and steps >= 8 else DEPTH
+    return time, Tiles(rows, cols, transposed, deferred, 1 + in_pairs, parts or 1, not parts, depth, narrow_bands)
 
 
-def _width(side: Side, across: int) -> int:
-    """Of the narrowest tiles of which this many go across. Wide ones come in sixteens, to be fewer to compile."""
-    transposed, _, wide, in_slabs = side
-    cols = -(-wide // across)
-    return cols + -cols % (32 if in_slabs or not transposed else 8 if cols <= 128 else 16)
+def _filling(sides: tuple[Side, Side], batch: int, share: float, sm_count: int) -> Iterator[Option]:
+    """The narrowest tiles of each kind that take the fewest waves. Half slabs compete with whole ones."""
+    for transposed, rows, most in _KINDS_BY_SHARE[bisect(_SHARES, share)]:
+        _, tall, wide, unit, in_slabs = side = sides[transposed]
+        down = batch * -(-tall // rows)
+        across = -(down * (-wide // (most - most % unit)) // sm_count) * sm_count // down
+        yield side, rows, down, across, 1
+        if in_slabs and (-wide // across // unit) % 2 and rows < 256:
+            yield (transposed, tall, wide, 2 * unit, True), rows, down, across, 1
 
 
-class _Model:
-    """It runs at every new shape, so its inner steps avoid objects and calls."""
+def _splitting(side: Side, batch: int, steps: int, sm_count: int, is_narrow: bool) -> Iterator[Option]:
+    """Tiles that leave room in a wave for several parts of K."""
+    for rows, most in _SPLIT_TILES[-1:] if is_narrow else _SPLIT_TILES:
+        down, across = batch * -(-side[1] // rows), -(-side[2] // most)
+        if 2 * down * across > sm_count:
+            break
+        yield side, rows, down, across, parts_of_k(down * across, steps, sm_count)
 
-    def __init__(
-        self, sm_count: int, batch: int, m: int, n: int, k: int, m_last: bool, n_last: bool, straddles: bool
-    ) -> None:
-        self.sm_count, self.batch, self.straddles = sm_count, batch, straddles
-        self.steps, self.elements = -(-k // DEPTH), batch * m * n
-        self.memory = (2 * batch * (m + n) * k + self.elements) / DRAM_RATE
-        self.sides: list[Side] = [(False, m, n, n_last), (True, n, m, m_last)]
-        if min(m, n) <= FEW_ROWS:
-            del self.sides[m >= n]
 
-    def best(self) -> tuple[float, Tiles]:
-        share = self.elements / self.sm_count
-        found = min(self.filling(share))
-        if share < 128 * 128 and self.steps >= 16 and found[0] > 1.2 * self.memory + _START + _LAUNCH:
-            found = min([found, *self.splitting()])
-        elif found[0] > _LONG and min(self.sides[0][1:3]) >= 256:
-            widest = self.timed(self.sides[0], 128, 256)
-            found = widest if widest[0] < _LONG_MARGIN * found[0] else found
-        if 128 * 128 <= share < 1 << 18 and self.steps >= 64:
-            time, tiles = min(map(self.streamed, self.sides))
-            if _STREAM_K_MARGIN * time < found[0]:
-                return time, tiles
-        return found[0], self.tiles(*found)
+@cache
+def step_time(rows: int, cols: int) -> float:
+    """Of a block that never waits for L2."""
+    return max(_A_SUM * rows * cols, _A_ROW * rows, _A_LINE * (rows + cols))
 
-    def filling(self, share: float) -> list[Timed]:
-        """The tiles that fill the fewest waves, and some that fill one more."""
-        found, sm_count, is_narrow = [], self.sm_count, len(self.sides) == 1
-        for rows, most, low, high in _HEIGHTS[:1] if is_narrow else _HEIGHTS:
-            for side in self.sides if is_narrow or low <= share < high else ():
-                _, tall, wide, in_slabs = side
-                down, least = self.batch * -(-tall // rows), -(-wide // most)
-                waves = -(-down * least // sm_count)
-                across = least if is_narrow and waves > 1 else waves * sm_count // down
-                found.append(self.timed(side, rows, cols := _width(side, across)))
-                if in_slabs and cols % 64:
-                    found.append(self.timed(side, rows, cols + 32))
-                elif rows == 128 and waves > 1:
-                    found.append(self.timed(side, rows, _width(side, (waves + 1) * sm_count // down)))
-        return found
 
-    def splitting(self) -> list[Timed]:
-        """Tiles that leave room in a wave for several parts of K."""
-        found = []
-        _, tall, wide, _ = side = min(self.sides, key=lambda each: -each[1] % 128 / each[1])
-        for rows, most in _SPLIT_TILES if len(self.sides) > 1 else _SPLIT_TILES[-1:]:
-            across = -(-wide // most)
-            if (parts := parts_of_k(self.batch * -(-tall // rows) * across, self.steps, self.sm_count)) == 1:
-                break
-            found.append(self.timed(side, rows, _width(side, across), parts))
-        return found
-
-    def timed(self, side: Side, rows: int, cols: int, parts: int = 1) -> Timed:
-        count = parts * self.batch * -(-side[1] // rows) * -(-side[2] // cols)
-        waves = -(-count // self.sm_count)
-        step, store = self.step_and_store(side, rows, cols, count / waves)
-        main = waves * -(-self.steps // parts) * step
-        if waves > 1:
-            main += (waves - 1) * (_DEFERRED_STORE if self.defers(rows, cols) else store)
+def _quickest(
+    options: Iterable[Option],
+    sm_count: int,
+    batch: int,
+    steps: int,
+    memory: float,
+    straddles: bool,
+    found: Timed = _UNTIMED,
+) -> Timed:
+    """`memory` is the time that DRAM needs. Most options are ruled out before their loads are looked at."""
+    for side, rows, down, across, parts in options:
+        transposed, tall, wide, unit, in_slabs = side
+        cols = -(-wide // across // unit) * unit
+        across, store = -(-wide // cols), _STORE * rows * cols
+        count = down * across * (parts or 1)
+        waves = -(-count // sm_count)
+        busy, own_steps, ends = count / waves / sm_count, waves * steps, _START + _A_STRIP * rows + store
         if parts > 1:
-            store += store + _LAUNCH + parts * (_A_PART + _A_PARTIAL_SUM * self.elements)
-        # Where the tensor cores and DRAM take about as long, neither is kept busy.
-        return _START + (main**4 + self.memory**4) ** 0.25 + store, side, rows, cols, parts
+            own_steps = waves * -(-steps // parts)
+            ends += store + _LAUNCH + parts * (_A_PART + _A_PARTIAL_SUM * batch * tall * wide)
+        elif not parts:
+            busy, (own_steps, helpers) = 1, _streamed(count, steps, sm_count)
+            ends += _STREAM_K + helpers * (1 + store / 2) if cols > 128 else math.inf
+        alone = step_time(rows, cols) * (_IDLE_SHARE + _BUSY_SHARE * busy)
+        if own_steps * alone + ends >= found[0]:
+            continue
 
-    def step_and_store(self, side: Side, rows: int, cols: int, blocks: float) -> tuple[float, float]:
-        tensor, least, lines, store = _tile_costs(rows, cols, side[3])
-        busy, ragged = blocks / self.sm_count, (-side[1] % rows + -side[2] % cols) / _RAGGED_ROWS
-        loads = lines * (_LINE + busy * busy * (_CROWDED_LINE + _RAGGED_LINE * (ragged if ragged < 1 else 1)))
-        if self.straddles:
+        # Consecutive blocks go along M, to the end of a band.
+        lines, along = cols * _HALF_SLABS if in_slabs and cols % 64 else cols, down // batch
+        spare_rows, spare_cols = -tall % rows, -wide % cols
+        empty = _EMPTY_LINE * (spare_rows / along + spare_cols / across) + _OVERHANG * (spare_rows + spare_cols)
+        if transposed:
+            along, band, m_lines, n_lines = across, BAND_ELEMENTS // cols, lines, rows
+        else:
+            band, m_lines, n_lines = BAND_ELEMENTS // rows, rows, lines
+        along = min(along, band, _NEIGHBOURS)
+        distinct = along * m_lines + (_NEIGHBOURS / along + 1) * n_lines
+        loads = _DISTINCT_LINE * distinct + busy * (_CROWDED_LINE * (rows + lines) + empty)
+        if straddles:
             loads *= _STRADDLING
-        return max(tensor * (1 - _CLOCK_GAIN * (1 - busy)), least, loads) + _LOADS_BESIDE * loads, store
+        # Where two units take about as long, neither is kept busy.
+        main = own_steps * (alone**8 + loads**8) ** 0.125
+        main += (waves - 1) * (_DEFERRED_STORE if parts == 1 and rows > 64 and steps >= DEFERRED_STEPS else store)
+        if (time := (main**5 + memory**5) ** 0.2 + ends) < found[0]:
+            found = time, side, rows, cols, parts, loads > alone
+    return found
 
-    def streamed(self, side: Side) -> tuple[float, Tiles]:
-        """As `StreamK` shares the work out. It needs a helper for every two tiles of the last wave."""
-        _, tall, wide, _ = side
-        across = -(-wide // 256)
-        waves, shared = divmod(self.batch * -(-tall // 128) * across, self.sm_count)
-        helpers, cols = self.sm_count - shared, _width(side, across)
-        tiles = Tiles(128, cols, side[0], stream_k=True)
-        if not 0 < shared <= 2 * helpers or cols <= 128:
-            return math.inf, tiles
-        parts = min(max(helpers // shared, 1), MOST_PARTS)
-        turns = -(-shared * parts // helpers)
-        last = self.steps - parts * ((self.steps - turns * STEPS_TO_PUBLISH) // (parts + turns))
-        step, store = self.step_and_store(side, 128, cols, self.sm_count)
-        main = (waves * self.steps + last) * step + waves * store
-        return _START + (main**4 + self.memory**4) ** 0.25 + store + _LAUNCH + parts * (1 + store / 2), tiles
 
-    def defers(self, rows: int, cols: int) -> bool:
-        return rows > 64 and cols > FEW_COLUMNS and self.steps >= DEFERRED_STEPS
-
-    def tiles(self, time: float, side: Side, rows: int, cols: int, parts: int) -> Tiles:
-        deferred = parts == 1 and self.defers(rows, cols)
-        in_pairs = deferred and cols == 256 and -(-side[1] // rows) % 2 == 0 and time > _WORTH_MULTICAST[self.straddles]
-        # Small tiles go twice as deep, for half the barriers and runs of 256 bytes from DRAM.
-        depth = 2 * DEPTH if rows + cols <= 128 and self.steps >= 8 else DEPTH
-        return Tiles(rows, cols, side[0], deferred, 2 if in_pairs else 1, k_parts=parts, depth=depth)
+def _streamed(count: int, steps: int, sm_count: int) -> tuple[float, int]:
+    """A block's steps and a tile's helpers, as `StreamK` has them. It needs a helper for every two tiles."""
+    waves, shared = divmod(count, sm_count)
+    helpers = sm_count - shared
+    if not 0 < shared <= 2 * helpers:
+        return math.inf, 0
+    parts = min(helpers // shared or 1, MOST_PARTS)
+    turns = -(-shared * parts // helpers)
+    return (waves + 1) * steps - parts * ((steps - turns * STEPS_TO_PUBLISH) // (parts + turns)), parts

@@ -42,7 +42,7 @@ def multiply(
         *tile, k_parts=parts_of_k(counts[tile], sizes.k // depth, sm_count), depth=depth, portable=not on_hopper
     )
     if in_tf32:
-        a, b = _for_tf32(a, rounds=sizes.m < sizes.n), _for_tf32(b, rounds=sizes.m >= sizes.n)
+        a, b = _for_tf32(a), _for_tf32(b)
     else:
         a, b = _in_parts(a), _in_parts(b)
     program = tiled(a.axes, b.axes, out.axes, tiles, sizes.n % 8 == 0, "tf32" if in_tf32 else "split")
@@ -66,16 +66,15 @@ def _in_parts(operand: Labelled) -> Labelled:
     return Labelled(parts.reshape(3, *operand.array.shape), operand.axes)
 
 
-def _for_tf32(operand: Labelled, rounds: bool) -> Labelled:
-    """tf32 needs K along memory. The tensor cores truncate, so the smaller operand is rounded even where it has."""
-    (array, axes), flips = operand, operand.axes[-1] != "k"
-    if not (flips or rounds):
+def _for_tf32(operand: Labelled) -> Labelled:
+    """tf32 needs K along memory. TMA rounds an operand that is left in place."""
+    array, axes = operand
+    if axes[-1] == "k":
         return operand
-    order = slice(None, -3, -1) if flips else slice(-2, None)
-    batch = _as_batch(array)
-    rounded = arrays.empty_aligned(batch, (len(batch), *batch.shape[order]))
-    (round_transposed if flips else round_to_tf32)(batch, rounded)
-    return Labelled(rounded.reshape(*array.shape[:-2], *array.shape[order]), axes[:-2] + axes[order])
+    batch, (rows, cols) = _as_batch(array), array.shape[-2:]
+    flipped = arrays.empty_aligned(batch, (len(batch), cols, rows))
+    round_transposed(batch, flipped)
+    return Labelled(flipped.reshape(*array.shape[:-2], cols, rows), axes[:-2] + axes[-1] + axes[-2])
 
 
 def _parts(tile: Tile) -> list[Tile]:
@@ -103,13 +102,6 @@ def split(x: Strided[Tensor[f32, B, M, N]], parts: Strided[Out[bf16, 3, B, M, N]
     with team:
         for number, part in enumerate(_parts(x.load(cake.blocked(_SIDE, _SIDE, run=run), at=at))):
             parts.store(part, at=(number, *at))
-
-
-@cake.schedule(target=EVERY_TARGET)
-def round_to_tf32(x: Strided[Tensor[f32, B, M, N]], out: Strided[Out[tf32, B, M, N]]) -> None:
-    team, at = cake.role("team", warps=8), _corner(x)
-    with team:
-        out.store(x.load(cake.blocked(_SIDE, _SIDE), at=at).to(tf32), at=at)
 
 
 @cake.schedule(target=EVERY_TARGET)

@@ -4,18 +4,29 @@ from functools import cache
 from typing import Literal
 
 import cake
-from cake import Out, Schedule, Strided, Tensor, bf16, f32, tf32
+from cake import Index, Out, Schedule, Strided, Tensor, bf16, f32, tf32
 from cake.helpers import Product, mma_tiles, wgmma_tiles
 from cake.helpers.operands import sides_of
 from cake.helpers.portable import EVERY_TARGET, follow_previous_launch
 from cake.helpers.tile_order import BAND_ELEMENTS, TileGrid
-from cake.kernels.gemm.choice import FEW_COLUMNS, Tiles
+from cake.kernels.gemm.choice import FEW_COLUMNS, Tiles, narrow_band
 from cake.kernels.gemm.hopper import EXAMPLE, Half, N
 from cake.kernels.gemm.sums import P, add_parts
 
 Operands = Literal["half", "tf32", "split"]
 """16-bit, or float32 as tf32, or float32 as three bf16 parts along a first axis."""
 SQUARE = Tiles(128, 128)
+
+
+def _order(product: Product, tiles: Tiles) -> TileGrid:
+    """Bands run along the result's M, which is the product's `n` if the tiles are transposed."""
+    (left, right), shared = sides_of([product]), (tiles.rows * tiles.multicast, tiles.cols)
+    (along_m, along_n), m = (shared[::-1], right["n"]) if tiles.transposed else (shared, left["m"])
+    band: Index = BAND_ELEMENTS // along_m
+    if tiles.narrow_bands:
+        count = cake.maximum(cake.cdiv(m, along_m), 1)
+        band = cake.maximum(cake.cdiv(count, cake.cdiv(count, narrow_band(along_m, along_n))), 1)
+    return TileGrid(left, right, shared, band, tiles.k_parts, raster="n" if tiles.transposed else "m")
 
 
 def _store_tiles(product: Product, axes: str, bias: Tensor | None, out: Tensor, tiles: Tiles, aligned: bool) -> None:
@@ -28,31 +39,22 @@ def _store_tiles(product: Product, axes: str, bias: Tensor | None, out: Tensor, 
         pieces = mma_tiles(product, tile=(rows, cols), depth=tiles.depth, k_parts=tiles.k_parts)
     else:
         cake.grid_wait()
-        is_staged = out.dtype.size == 2 and not (transposed and cols // tiles.split_k <= FEW_COLUMNS)
-        # Split-K in a cluster needs the room for its exchange, and has little to store.
-        is_staged &= not (transposed and tiles.split_k > 1)
-        width = (
-            64 if transposed and is_staged else 32 if tiles.split_k > 1 and cols % (32 * tiles.split_k) == 0 else None
-        )
-        shared = (rows, cols * tiles.multicast) if tiles.shares_left else (rows * tiles.multicast, cols)
-        band = BAND_ELEMENTS // shared[transposed]
+        is_staged = out.dtype.size == 2 and not (transposed and cols <= FEW_COLUMNS)
         pieces = wgmma_tiles(
             product,
             tile=(rows, cols),
             warpgroups=tiles.warpgroups,
             turns="deferred" if tiles.deferred else "cooperative",
             multicast=tiles.multicast,
-            split_k=tiles.split_k,
             k_parts=tiles.k_parts,
             stream_k=tiles.stream_k,
             depth=tiles.depth,
-            order=TileGrid(*sides_of([product]), shared, band, tiles.k_parts, raster="n" if transposed else "m"),
-            width=width,
+            order=_order(product, tiles),
+            width=64 if transposed and is_staged else None,
             prefetch=[] if bias is None else [(bias, axes[-1])],
             staged=[out] * (is_staged and aligned),
             unaligned=[out] * (is_staged and not aligned),
             launch_dependents=True,
-            shares_left=tiles.shares_left,
             store_stages=tiles.store_stages,
         )
     for piece in pieces:
@@ -62,7 +64,7 @@ def _store_tiles(product: Product, axes: str, bias: Tensor | None, out: Tensor, 
 
 def _for_odd_rows(tiles: Tiles) -> Tiles:
     """Such rows leave by ordinary stores. Deferred, or in many narrow pieces, those are not proved to cover a tile."""
-    is_wide = tiles.cols > 128 and not tiles.transposed and tiles.split_k == 1
+    is_wide = tiles.cols > 128 and not tiles.transposed
     return tiles._replace(deferred=False, cols=tiles.cols // 64 * 64 if is_wide else tiles.cols)
 
 

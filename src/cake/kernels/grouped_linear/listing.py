@@ -100,28 +100,32 @@ def list_tiles(
 
 
 def list_row_tiles(
-    sizes: Tensor, out: Tensor, tile: tuple[int, int], masked: bool, aligned: bool
+    sizes: Tensor, out: Tensor, tile: tuple[int, int], masked: bool, aligned: bool, together: int = 1
 ) -> Callable[[], TileOrder]:
-    """In a program: launch `list_tiles`. A later launch gets its order of tiles by calling what this returns."""
+    """In a program: launch `list_tiles`. A later launch gets its order of tiles by calling what this returns.
+
+    Its grid is then whole clusters of `together` blocks.
+    """
     most, sms = (
         Groups(sizes, out.shape[0], masked).most_tiles(tile[0]) * cake.cdiv(out.shape[1], tile[1]),
         cake.sm_count(),
     )
     corners, counts = cake.scratch(i32, (most + sms, len(_FIELDS)), "corners"), cake.scratch(i32, (sms, 2), "counts")
     list_tiles(sizes, corners, counts, out, tile=tile, masked=masked, run=8 if aligned else 1)
-    return lambda: _ListedTiles(corners, counts, out, most, tile[1])
+    return lambda: _ListedTiles(corners, counts, out, most, tile[1], together)
 
 
 class _ListedTiles:
-    def __init__(self, corners: Tensor, counts: Tensor, out: Tensor, most: Index, cols: int) -> None:
-        self._cols = cols
+    def __init__(self, corners: Tensor, counts: Tensor, out: Tensor, most: Index, cols: int, together: int) -> None:
+        self._cols, self._together = cols, together
         self._corners, self._counts, self._out, self.most = corners, counts, out, most
         self.count: Index = counts[0, 1]
 
     def waves(self, cluster: int = 1) -> Waves:
         cake.require(cluster == 1, "listed tiles are not shared by clusters")
-        block = cake.grid(cake.minimum(self.most, cake.sm_count()))
-        return Waves(block, self._counts[block, 0], cake.sm_count())
+        block = cake.grid(cake.cdiv(cake.minimum(self.most, cake.sm_count()), self._together) * self._together)
+        stop = self._counts[block, 0] if self._together == 1 else self._counts.load(at=(block, 0))
+        return Waves(block, stop, cake.sm_count())
 
     def corner(self, tile: Index) -> dict[str, Index]:
         cake.assume_disjoint(self._out, "the listed tiles do not overlap")

@@ -16,7 +16,9 @@ EXAMPLE = {"M": 16384, "N": 4096, "K": 7168, "E": 8}
 def _multiply(
     x: Tensor, weight: Operand, sizes: Tensor, out: Tensor, masked: bool, tile: tuple[int, int], staged: bool
 ) -> None:
-    row_tiles = list_row_tiles(sizes, out, tile, masked, staged)
+    # Neighbours read the same weights. Alone, they drift apart until both read them from DRAM.
+    together = 2 if tile == (128, 256) else 1
+    row_tiles = list_row_tiles(sizes, out, tile, masked, staged, together)
 
     @cake.schedule(target=EVERY_TARGET, dependent=True)
     def product() -> None:
@@ -29,13 +31,13 @@ def _multiply(
             pieces = wgmma_tiles(
                 both,
                 tile=tile,
-                warpgroups=2 if tile[0] == 256 else tile[0] // 64,
+                warpgroups=min(tile[0] // 64, 2),
                 turns="deferred" if tile[0] > 64 and staged else "cooperative",
                 order=row_tiles(),
                 staged=[out] * staged,
                 unaligned=[out] * (not staged),
                 launch_dependents=True,
-                store_stages=1 if tile[0] == 192 else 2,
+                together=together,
             )
         for piece in pieces:
             piece.store(out, "mn", piece.sums[0])
