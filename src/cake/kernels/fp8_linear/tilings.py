@@ -6,7 +6,7 @@ from functools import cache
 
 from cake import Route
 from cake.dispatch.table import Family, Shape, contains
-from cake.kernels.gemm.choice import DRAM_RATE, step_time
+from cake.kernels.gemm.model import DRAM_RATE, step_time
 from cake.targets import target_named
 
 FP8_TILES = [(128, 128), (256, 128), (64, 128), (128, 64), (64, 64), (64, 32)]

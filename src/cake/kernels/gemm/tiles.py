@@ -9,8 +9,9 @@ from cake.helpers import Product, mma_tiles, wgmma_tiles
 from cake.helpers.operands import sides_of
 from cake.helpers.portable import EVERY_TARGET, follow_previous_launch
 from cake.helpers.tile_order import BAND_ELEMENTS, TileGrid
-from cake.kernels.gemm.choice import FEW_COLUMNS, Tiles, narrow_band
+from cake.kernels.gemm.choice import FEW_COLUMNS, Tiles
 from cake.kernels.gemm.hopper import EXAMPLE, Half, N
+from cake.kernels.gemm.model import narrow_band
 from cake.kernels.gemm.sums import P, add_parts
 
 Operands = Literal["half", "tf32", "split"]
