@@ -114,7 +114,7 @@ def test_the_first_candidate_is_proved(name, tmp_path):
                 Tiles(128, 160, stream_k=True),
                 Tiles(128, 224, transposed=True, stream_k=True),
                 Tiles(64, 32, transposed=True, depth=128),
-                Tiles(256, 72, transposed=True, deferred=True),
+                Tiles(256, 144, transposed=True, deferred=True),
             ]
         ),
     ],

@@ -224,12 +224,13 @@ def test_a_batch_of_the_largest_tiles_does_not_spill(tile, aligned):
 
 
 def kinds_of_tiles():
-    """One choice for each structure, height, and remainder of the width."""
+    """One choice for each structure, height, and remainder of the width; and narrow bands of each height."""
     rng, found = np.random.default_rng(0), {}
     for m, n, k in np.exp2(rng.uniform(0, 15, (6000, 3))).astype(int).tolist():
         for axes in [("km", "kn"), ("mk", "kn"), ("mk", "nk")]:
             tiles = best_tiles(Sizes(1, m, n, k, axes[0] == "km", axes[1] == "kn"), 132)[1]
-            found.setdefault(tiles._replace(cols=math.gcd(tiles.cols, 64), k_parts=tiles.k_parts > 1), (tiles, axes))
+            kind = tiles._replace(cols=math.gcd(tiles.cols, 64), k_parts=tiles.k_parts > 1)
+            found.setdefault((tiles.rows, tiles.transposed) if tiles.narrow_bands else kind, (tiles, axes))
     return found.values()
 
 

@@ -79,6 +79,7 @@ class Tiling:
     transposed: bool = False
     """Whether the tiles are those of the result's transpose."""
     bands: tuple[int, ...] = (8,)
+    store_stages: int = 2
 
     @property
     def helper(self) -> str:
@@ -105,6 +106,7 @@ class Tiling:
         cluster = {"split_k": self.split_k} if self.split_k > 1 else {"multicast": self.multicast}
         chosen |= cluster | {"stream_k": True} if self.stream_k else cluster
         chosen |= {"depth": 2 * DEPTH} if self.deep else {}
+        chosen |= {"store_stages": 1} if self.store_stages == 1 else {}
         return {**{name: (value,) for name, value in chosen.items()}, "band": self.bands}
 
 
@@ -150,6 +152,7 @@ def _as_in_the_library(problem: Problem, target: Target) -> Tiling | None:
         stream_k=tiles.stream_k,
         deep=tiles.depth > DEPTH,
         transposed=tiles.transposed,
+        store_stages=tiles.store_stages,
     )
 
 
