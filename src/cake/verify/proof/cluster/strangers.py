@@ -19,7 +19,8 @@ def alone_if_strangers(subject: Subject) -> Subject:
     if (
         kernel.cluster == 1
         or any({"cluster", "multicast"}.intersection(each.features) for each in find(rest, Instruction))
-        or any(each.peer is not None for kind in (View, BarrierRef) for each in find(rest, kind))
+        or any(each.peer is not None for each in find(rest, View))
+        or any(each.peer is not None for each in find(rest, BarrierRef))
         or any(each.name == "rank" for each in find(rest, Special))
         or any(isinstance(each, TensorMemory) for each in kernel.buffers)
     ):
