@@ -113,7 +113,7 @@ def _best(
     if share < 128 * 128 and steps >= 16 and found[0] > 1.2 * memory + _WORTH_SPLITTING:
         side = side if is_narrow else sides[-n % 128 * m < -m % 128 * n]
         found = quickest(_splitting(side, batch, steps, sm_count, is_narrow), *problem, found)
-    elif found[0] > _LONG and m >= 256 <= n:
+    elif found[0] > _LONG and m >= 256 and n >= 256:
         widest = quickest([(sides[0], 128, batch * -(-m // 128), -(-n // 256), 1)], *problem)
         found = widest if widest[0] < _LONG_MARGIN * found[0] else found
     if 128 * 128 <= share < 1 << 18 and steps >= 128 and not is_narrow:
