@@ -222,6 +222,7 @@ def torch_on_fake(fake, monkeypatch):
     torch = pytest.importorskip("torch")
     streams = kinds.OWN.streams(0)._replace(current=lambda index: 77)
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
+    monkeypatch.setattr(torch.Tensor, "get_device", lambda self: 0)  # Or CPU tensors would find its plans later.
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     monkeypatch.setattr(kinds.TorchKind, "gpu", lambda self, array: 0)
     monkeypatch.setattr(kinds.TorchKind, "streams", lambda self, index: streams)
