@@ -2,7 +2,6 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from cake import bf16, f16
 from cake.kernels import kmeans_assign
 from cake.kernels.kmeans import blackwell, doubts, mma
 from cake.kernels.kmeans.assign import assign
@@ -46,7 +45,6 @@ def test_any_dimension_and_type_matches_float64(d, dtype):
 
 
 @pytest.mark.parametrize("route", ASSIGN.on("sm_90a").table.routes, ids=str)
-@pytest.mark.sweep(every=3)
 def test_every_shipped_route_gives_ties_to_the_lowest_index(route):
     rng = np.random.default_rng(0)
     x, centroids = (rng.integers(-1, 2, (1, rows, 80)).astype(BF16) for rows in (200, 400))
@@ -73,7 +71,6 @@ def test_data_far_from_the_origin(dtype, metric):
     ],
     ids=lambda given: getattr(given, "name", str(given)),
 )
-@pytest.mark.sweep(every=3)
 def test_a_close_rival_is_noticed_wherever_it_lies(schedule, d, parameters):
     """Rounding ties the scores of two centroids, of which the later is nearer."""
     pairs = {0: (0, 1), 9: (2, 10), 23: (3, 4), 40: (5, 133), 70: (6, 2054), 127: (16, 56)}
@@ -154,9 +151,7 @@ def near_copies(sites, d, *counts):
         (assign_fused, 40, {"split": True, "width": 64}, 13, "search_again"),
         (assign, 40, {}, 13, "search_again"),
         (assign_fused, 40, {}, 8, "nearest_by_warp"),
-        (assign_fused, 40, {"split": True}, 2, "nearest_by_warp"),
-        (assign, 40, {}, 2, "nearest_by_warp"),
-        (assign_fused, 40, {"metric": "cosine"}, 2, "nothing"),
+        (assign_fused, 40, {"split": True}, 2, "nothing"),
         pytest.param(assign_fused, 19, COSINE, 50, "search_again", marks=EXHAUSTIVE),
         pytest.param(blackwell.assign, 40, {}, 50, "nearest_by_warp", marks=EXHAUSTIVE),
     ],
@@ -170,25 +165,3 @@ def test_rivals_are_settled_by_the_cheapest_search_that_fits(schedule, d, parame
     labels = np.empty((1, 37), np.int32)
     simulate(schedule.trace({"D": d}, parameters=parameters), [x, centroids, labels], sm_count=8)
     np.testing.assert_array_equal(labels, true_distances(x, centroids, parameters.get("metric", "l2")).argmin(-1))
-
-
-@pytest.mark.parametrize(
-    ("k", "spread", "dtype", "parameters"),
-    [
-        (150, 0, BF16, {}),
-        (150, 1e-4, np.float16, {}),
-        pytest.param(2200, 1e-3, BF16, {"split": True, "teams": 1, "width": 64}, marks=EXHAUSTIVE),
-    ],
-    ids=["copies", "f16", "35 parts"],
-)
-def test_a_few_tight_clusters_are_never_subtracted_whole(k, spread, dtype, parameters, monkeypatch):
-    monkeypatch.setattr(doubts, "nearest_by_warp", lambda *given: [-7] * len(given[4]))
-    random = np.random.default_rng(0)
-    sites = random.standard_normal((3, 24))
-    x, centroids = (
-        (sites[random.integers(3, size=(1, rows))] + spread * random.standard_normal((1, rows, 24))).astype(dtype)
-        for rows in (9, k)
-    )
-    labels, types = np.empty((1, 9), np.int32), {"x": bf16 if dtype is BF16 else f16}
-    simulate(assign_fused.trace({}, dtypes=types, parameters=parameters), [x, centroids, labels], sm_count=64)
-    np.testing.assert_array_equal(labels, true_distances(x, centroids).argmin(-1))

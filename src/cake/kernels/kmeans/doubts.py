@@ -70,7 +70,6 @@ def settle(
     floor: Scalar,
     doubtful: Handover | None,
     span: tuple[Index, Index],
-    sift: bool = True,
 ) -> Scalar:
     """Each lane's label. The whole warp searches again for the doubtful lanes, whose rivals score `floor` or more."""
     label, is_pending = cake.var(guess), is_doubtful & (row < x.shape[1])
@@ -84,9 +83,9 @@ def settle(
             count = cake.minimum(own * own * own, MOST_SETTLED + 1)
             earlier = cake.shuffle(doubtful.counts.atomic("add", count, at=0, mask=first_lane, fetch=True), lane=0)
             pending.set(cake.where(earlier + count > MOST_SETTLED, 0, pending))
-        is_sparse, sift = cake.var(True), sift and metric == "l2" and not doubtful  # The screen takes tight clusters.
+        is_sparse = cake.var(True)
         for _ in cake.repeat_while(lambda: (pending != 0) & is_sparse):
-            found, served = search_again(x, centroids, span, batch, pending, (row, label, floor), metric, sift)
+            found, served = search_again(x, centroids, span, batch, pending, (row, label, floor), metric)
             label.set(found)
             pending.set(pending & ~served)
             is_sparse.set(served != 0)
@@ -114,10 +113,10 @@ class Contest:
         self.label.set(label)
         self.is_crowded.set(self.is_crowded | is_crowded)
 
-    def settle_crowded(self, doubtful: Handover | None, span: tuple[Index, Index], sift: bool = True) -> None:
+    def settle_crowded(self, doubtful: Handover | None, span: tuple[Index, Index]) -> None:
         floor = self.best - 2 * uncertainty(self.square, self._problem[0].shape[2], self._metric)[0]
         self.label.set(
-            settle(*self._problem, self.row, self.label, self.is_crowded, self._metric, floor, doubtful, span, sift)
+            settle(*self._problem, self.row, self.label, self.is_crowded, self._metric, floor, doubtful, span)
         )
         self.is_crowded.set(False)
 

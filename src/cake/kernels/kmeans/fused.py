@@ -217,14 +217,12 @@ def merge_parts(
         contest = Contest(x, centroids, batch, metric, (cake.where(cake.lane() % 4 == 0, row, n), best, label, square))
         with cake.when(cake.ballot(cake.maximum(second, crowded_best) >= floor) != 0, rare=True):
             contest.is_crowded.set(crowded_best >= floor)
-            for first in cake.range(0, partial.shape[1], 24):  # With the winner so far, too few to fill a shortlist.
-                shortlist, winner = Shortlist(), cake.shuffle(contest.label, lane=cake.lane() & 28)
-                shortlist.push(winner, cake.lane() % 4 == 0)
-                for part in cake.range(first, cake.minimum(first + 24, partial.shape[1]), 4):
-                    score, col, *_ = result_of(part)
-                    shortlist.push(col.bitcast(i32), (score >= floor) & (col.bitcast(i32) != winner))
-                contest.subtract_rivals([shortlist])
-            contest.settle_crowded(doubtful, (0, centroids.shape[1]), sift=not aligned)  # Else the parts have.
+            shortlist = Shortlist()
+            for first in cake.range(0, partial.shape[1], 4):
+                score, col, *_ = result_of(first)
+                shortlist.push(col.bitcast(i32), score >= floor)
+            contest.subtract_rivals([shortlist])
+            contest.settle_crowded(doubtful, (0, centroids.shape[1]))
         labels[batch, contest.row] = contest.label
 
 
