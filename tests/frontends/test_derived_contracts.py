@@ -56,6 +56,15 @@ def test_few_bits_may_round_either_way_only_near_a_boundary(derive):
     assert not passes(workload, lambda x: quantize(x, to_integer=torch.trunc))
 
 
+@pytest.mark.parametrize("find", [lambda x: x.argmax(-1), lambda x: (-x).min(1)[1], lambda x: x.T.argmax(dim=0)])
+def test_a_position_may_be_a_rivals_only_if_rounding_could_make_it_win(derive, find):
+    x = torch.tensor([[1, 0.5, 0.9995, 0], [1, 0.5, 0.99, 0], [1, 0.5, 1, 0]]).half()
+    workload = derive(lambda x: find(x * 2), x)
+    expected = workload.expected({"x": x}, workload.shape)
+    errors = [workload.error_of({}, expected, {"out": 2 * row}) for row in torch.eye(3, dtype=torch.int64)]
+    assert [error <= workload.tolerance for error in errors] == [True, False, False]
+
+
 def test_integers_stay_valid_at_every_shape(derive):
     def loss(logits, rows, target):
         return F.cross_entropy(logits[rows], target, reduction="none")

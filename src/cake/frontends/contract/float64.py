@@ -19,6 +19,8 @@ aten = torch.ops.aten
 NUDGE = 2**-9
 """How near a value must be to the boundary between two integers or fp8 numbers for either to be right."""
 _TO_INTEGERS = {"round", "floor", "ceil", "trunc"}
+_POSITIONS = {aten.argmax.default: 1, aten.max.dim: 1, aten.argmin.default: -1, aten.min.dim: -1}
+"""The operations that find the position of an extreme, and its sign."""
 
 
 class Float64(TorchDispatchMode):
@@ -84,7 +86,20 @@ class Float64(TorchDispatchMode):
             elif result.itemsize == 1:
                 largest = torch.finfo(result.dtype).max
                 return self._nudged(arguments[0], to_integer=False).clamp(-largest, largest).float().to(result.dtype)
+        elif operation in _POSITIONS and self.coarsest and narrow[0].is_floating_point() and narrow[0].ndim:
+            found, axis = operation(*arguments, **keywords), [*arguments, keywords.get("dim")][1]
+            place = self._rival(_POSITIONS[operation] * arguments[0], axis, found if name[:3] == "arg" else found[1])
+            return place if name[:3] == "arg" else (found[0], place)
         return operation(*arguments, **keywords)
+
+    def _rival(self, x: torch.Tensor, axis: int | None, best: torch.Tensor) -> torch.Tensor:
+        """The first or last position whose value only an earlier rounding parts from the greatest. Ties are not."""
+        self.rounded = True
+        rows = x.reshape(1, -1) if axis is None else x.movedim(axis, -1).reshape(-1, x.shape[axis])
+        greatest, places = rows.gather(1, best.reshape(-1, 1)), torch.arange(rows.shape[1], device=x.device)
+        near = (rows < greatest) & (rows >= greatest - 4 * self.coarsest * greatest.abs())
+        rivals = torch.where(near, places, best.reshape(-1, 1))
+        return (rivals.amin(1) if self.direction < 0 else rivals.amax(1)).reshape(best.shape)
 
     def _nudged(self, x: torch.Tensor, *, to_integer: bool = True) -> torch.Tensor:
         self.rounded = True
