@@ -62,10 +62,8 @@ def record(bundle: Bundle, variant: Variant) -> Vector:
             refusal = problem
             continue
         sizes = {name: size for name, size in shape.items() if name in (*bundle.dimensions, *scalars)}
-        if (
-            sum(math.prod(shape_of(tensor, symbols)) for tensor in program.tensors[: len(bundle.tensors)])
-            > MOST_SIMULATED
-        ):
+        elements = sum(math.prod(shape_of(tensor, symbols)) for tensor in program.tensors[: len(bundle.tensors)])
+        if elements > MOST_SIMULATED:
             return Vector(sizes, None)
         stores = {
             tensor.name: _filled(bundle, tensor, shape_of(own, symbols), seed)

@@ -88,8 +88,8 @@ class Float64(TorchDispatchMode):
                 return self._nudged(arguments[0], to_integer=False).clamp(-largest, largest).float().to(result.dtype)
         elif operation in _POSITIONS and self.coarsest and narrow[0].is_floating_point() and narrow[0].ndim:
             found, axis = operation(*arguments, **keywords), [*arguments, keywords.get("dim")][1]
-            place = self._rival(_POSITIONS[operation] * arguments[0], axis, found if name[:3] == "arg" else found[1])
-            return place if name[:3] == "arg" else (found[0], place)
+            rival = partial(self._rival, _POSITIONS[operation] * arguments[0], axis)
+            return rival(found) if isinstance(found, torch.Tensor) else (found[0], rival(found[1]))
         return operation(*arguments, **keywords)
 
     def _rival(self, x: torch.Tensor, axis: int | None, best: torch.Tensor) -> torch.Tensor:

@@ -149,9 +149,8 @@ def _dense_results(
     batches, heads, t, width = check_dense(q, k, v, causal, window, scale, softcap)
     if bias is not None and arrays.dtype_of(bias) not in programs.Bias.options:
         raise TypeError(f"`attn_mask` must be boolean, bf16, f16 or float32, not {bias.dtype}")
-    return arrays.empty(q, (batches, heads, t, width)), arrays.empty(
-        q, (batches, heads, t), f32
-    ) if return_lse else None
+    out = arrays.empty(q, (batches, heads, t, width))
+    return out, arrays.empty(q, (batches, heads, t), f32) if return_lse else None
 
 
 def _gradients(

@@ -6,7 +6,7 @@ import math
 
 from cake.ir.dtypes import f32
 from cake.kernels.gemm import blackwell, float32, mma
-from cake.kernels.gemm.axes import Labelled, arranged, reshaped
+from cake.kernels.gemm.axes import Labelled, arranged, as_rows, reshaped
 from cake.kernels.gemm.choice import Sizes, best_tiles, portable_tiles
 from cake.kernels.gemm.sums import add_parts
 from cake.kernels.gemm.tiles import tiled
@@ -28,18 +28,14 @@ def multiply(a: Labelled, b: Labelled, bias: Array | None, out: Array, tf32: boo
         return None
     rows, n, k = math.prod(shape[:-1]), shape[-1], b_shape[b.axes.index("k") - 2]
     if 0 in b_shape or 0 in a.array.shape:
-        return add_parts(arrays.empty(out, (0, rows, n), f32), bias, reshaped(out, (rows, n)), aligned=False)
+        return add_parts(arrays.empty(out, (0, rows, n), f32), bias, as_rows(out), aligned=False)
     target, is_float32 = arrays.target(out), arrays.dtype_of(out) is f32
     on_hopper = "wgmma" in target.features
     # Hopper's tiles need results enough to fill the card. Elsewhere, the small-batch schedules take any weights.
     is_tiny = (rows <= 8 or rows * n <= _FEW_RESULTS) and max(n, k) <= WIDEST_TABULATED
     is_small = rows <= SMALL_BATCH and len(b_shape) == 2 and (is_tiny or not on_hopper)
     if is_small and not is_float32 and arrays.strides(a.array)[-1] == arrays.strides(b.array)[b.axes.index("k")] == 1:
-        x, weight, out = (
-            reshaped(a.array, (rows, k)),
-            b.array if b.axes == "nk" else b.array.T,
-            reshaped(out, (rows, n)),
-        )
+        x, weight, out = reshaped(a.array, (rows, k)), b.array if b.axes == "nk" else b.array.T, as_rows(out)
         if k % 8:
             return direct(arrays.contiguous(x), arrays.contiguous(weight), bias, out, aligned=False, batch=16, depth=32)
         return LINEAR.on(target).choose(M=rows, N=n, K=k)(arrays.aligned(x), arrays.aligned(weight), bias, out)
