@@ -34,6 +34,15 @@ def test_h13_an_absolute_tolerance_that_zeros_meet_is_refused(setup):
         audit(dataclasses.replace(setup.contract.workload, error=absolute, tolerance=100.0))
 
 
+def test_a_result_that_is_zero_by_chance_leaves_the_audit_to_the_next_inputs(setup):
+    workload = setup.contract.workload
+    first = next(iter(workload.inputs.values()))
+    inputs = {"zeros": lambda draw: {name: 0 * array for name, array in first(draw).items()}, **workload.inputs}
+    audit(dataclasses.replace(workload, inputs=inputs))
+    with pytest.raises(ValueError, match="writes zeros or nothing"):
+        audit(dataclasses.replace(workload, inputs={"zeros": inputs["zeros"]}))
+
+
 def test_a_tolerance_below_the_outputs_rounding_is_refused(setup):
     with pytest.raises(ValueError, match="nothing can meet"):
         audit(dataclasses.replace(setup.contract.workload, reference=lambda x: x / 3, tolerance=1e-12))

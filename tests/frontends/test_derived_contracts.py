@@ -1,11 +1,13 @@
 """Derived contracts accept what is right and refuse what is nearly right."""
 
+import dataclasses
+
 import pytest
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
 
-from cake.evolve.contracts import find_contract  # noqa: E402
+from cake.evolve.contracts import audit, find_contract  # noqa: E402
 from cake.evolve.evaluate.cases import make_case  # noqa: E402
 from cake.frontends.contract import oracle  # noqa: E402
 from cake.frontends.optimize import Derivation  # noqa: E402
@@ -63,6 +65,13 @@ def test_a_position_may_be_a_rivals_only_if_rounding_could_make_it_win(derive, f
     expected = workload.expected({"x": x}, workload.shape)
     errors = [workload.error_of({}, expected, {"out": 2 * row}) for row in torch.eye(3, dtype=torch.int64)]
     assert [error <= workload.tolerance for error in errors] == [True, False, False]
+
+
+def test_an_argmax_that_is_zero_at_the_smallest_shape_passes_the_audit(derive):
+    def falling_if_few(draw):
+        return {"x": torch.arange(draw.N).float() * (-1 if draw.N < 8 else 1)}
+
+    audit(dataclasses.replace(derive(lambda x: x.argmax(), torch.randn(1000)), inputs={"example": falling_if_few}))
 
 
 def test_integers_stay_valid_at_every_shape(derive):

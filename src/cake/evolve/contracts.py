@@ -11,6 +11,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
+from itertools import takewhile
 from pathlib import Path
 from types import ModuleType
 
@@ -194,18 +195,25 @@ def audit(workload: Workload) -> None:
     from cake.evolve.evaluate.cases import make_case
     from cake.evolve.evaluate.screening import QUICK_ELEMENTS, elements_at
 
-    quick = elements_at(workload, workload.small_shapes[0]) <= QUICK_ELEMENTS
-    for position, distribution in enumerate(workload.inputs if quick else ()):
-        case = make_case(workload, distribution, workload.small_shapes[0], seed=position)
-        rounded = {name: to_host(want).astype(workload.dtype(name).storage) for name, want in case.expected.items()}
-        if (error := case.error(rounded)) > workload.tolerance:
-            raise ValueError(
-                f"the reference of `{workload.name}`, rounded to the output's type, is off by {error:.3g} on inputs "
-                f"`{distribution}`, so nothing can meet the tolerance of {workload.tolerance:.3g}"
-            )
-        idle = {name: case.inputs.get(name, np.zeros_like(array)) for name, array in rounded.items()}
-        if position == 0 and case.error(idle) <= workload.tolerance:
-            raise ValueError(
-                f"a kernel that writes zeros or nothing would meet `{workload.name}`: use a relative error, a tighter "
-                "tolerance or larger inputs"
-            )
+    quick = list(takewhile(lambda shape: elements_at(workload, shape) <= QUICK_ELEMENTS, workload.small_shapes))
+    idle_error = None
+    for shape in quick:
+        for position, distribution in enumerate(workload.inputs):
+            case = make_case(workload, distribution, shape, seed=position)
+            right = {name: to_host(want).astype(workload.dtype(name).storage) for name, want in case.expected.items()}
+            if (error := case.error(right)) > workload.tolerance:
+                raise ValueError(
+                    f"the reference of `{workload.name}`, rounded to the output's type, is off by {error:.3g} on "
+                    f"inputs `{distribution}`, so nothing can meet the tolerance of {workload.tolerance:.3g}"
+                )
+            idle = {name: case.inputs.get(name, np.zeros_like(array)) for name, array in right.items()}
+            # A few results, such as one argmax, may all be zero by chance. Later cases then decide.
+            if idle_error is None and not all(np.array_equal(to_host(idle[name]), right[name]) for name in right):
+                idle_error = case.error(idle)
+        if idle_error is not None:
+            break
+    if quick and (idle_error or 0) <= workload.tolerance:
+        raise ValueError(
+            f"a kernel that writes zeros or nothing would meet `{workload.name}`: use a relative error, a tighter "
+            "tolerance or larger inputs"
+        )
