@@ -1,12 +1,14 @@
 import random
+import runpy
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from cake.dispatch.table import Family, Route, Table, contains
+from cake.dispatch.table import Family, Route, Rule, Table, contains
 from cake.evolve.generalize.fit import fit
 from cake.evolve.generalize.shapes import boundary_shapes, draw_shapes
+from cake.evolve.generalize.tuning import recheck
 
 ANY, SMALL, LARGE, TWIN = (Route(name) for name in ("any", "small", "large", "twin"))
 FAMILY = Family("toy", {}, [SMALL, LARGE, TWIN], ANY, {"M": (1, 4096), "N": (8, 4096)}, multiples={"N": 8})
@@ -102,6 +104,17 @@ def test_kept_guards_get_a_new_fingerprint_only_if_the_changed_schedule_is_right
     assert after.evidence["tuned"] == before.evidence["tuned"] and after.evidence["rechecked"]["unseen"]["shapes"] == 2
     replace(after, evidence={**after.evidence, "measured": True}).save(path)
     assert "only a GPU" in generalize(*options, "--keep-guards", "--device", "sim").out
+
+
+def test_kept_guards_verify_a_route_that_no_unseen_shape_reaches(tmp_path):
+    (file := tmp_path / "double.py").write_text(WORKLOAD.format(limit=1 << 30))
+    defined, domain = runpy.run_path(str(file)), {"N": (100, 3000)}
+    few, many = (Route("double", {"blocks": blocks}) for blocks in (1, 128))
+    family = Family("double", {"double": defined["double"]}, [many], few, domain, admits=lambda _, at: at["N"] > 2998)
+    table = Table("double", domain, (Rule({"N": (100, 2998)}, few), Rule({"N": (2999, 3000)}, many)), few)
+    outcome = recheck(family, defined["DOUBLE"], table, [{"N": 200}, {"N": 3000}], gpu=False, unseen=1, seed=1)
+    assert outcome.report["unseen"]["rows"][0]["route"] == str(few)
+    assert [each["verdict"] is not None for each in outcome.report["verdicts"]] == [True, True]
 
 
 @pytest.mark.parametrize(

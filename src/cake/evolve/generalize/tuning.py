@@ -137,6 +137,10 @@ def recheck(
     tell(f"checking {len(table.rules)} guards over {len(table.routes)} routes")
     trials.compile([*product(routes, held_out), *product(table.routes, small)])
     reports = _verified(trials, table.routes, [*small, *held_out]) if verify else {}
+    for route in table.routes if verify else ():
+        if route not in reports:  # It admits none of those shapes.
+            own = [shape for shape in edges if family.route(trials.whole(shape), table) == route]
+            reports |= _verified(trials, [route], sorted(own, key=trials.elements)[:1])
     faults, checked = _check(trials, table, held_out, edges)
     faults += _unsound(trials, table.routes, reports).values()
     report: dict[str, Any] = {"measured": gpu, "card": trials.card, "seed": seed, "checked_shapes": checked}
