@@ -18,6 +18,8 @@ in `mma.py` and in `decode.py`."""
 FLOP_PER_US, SCORES_PER_US, BLOCK_US, STEP_US, WIDE_STEP_US = 5.6e6, 4.5e4, 1.2, 0.055, 0.3
 """One multiprocessor's rates, and what it spends besides on a block of queries, and on one of keys: with heads up to
 128, and larger."""
+UNMASKED_STEP_US = 0.15
+"""With no mask and heads from 65 to 128, where long sequences gain by the widest blocks of keys."""
 STORED_PER_US, UNSTAGED_PER_US = 1.8e4, 7e3
 """The results that it writes, through shared memory or not."""
 MEMORY_PER_US, L2_BYTES = 3e6, 32 << 20
@@ -141,7 +143,7 @@ def _priced_tilings(
         scores = rows * tiling.keys
         products, softmax = 2 * (padded(size, 16) + padded(width, 16)) * scores / FLOP_PER_US, scores / SCORES_PER_US
         step_us = max(products, softmax) + min(products, softmax) / tiling.warpgroups**2
-        step_us += STEP_US if width <= 128 else WIDE_STEP_US
+        step_us += WIDE_STEP_US if width > 128 else STEP_US if causal or width <= 64 else UNMASKED_STEP_US
         priced.append(
             (tiling, BLOCK_US + rows * width / (STORED_PER_US if tiling.staged else UNSTAGED_PER_US), step_us)
         )
