@@ -27,10 +27,7 @@ def sample(op, device):
     )
 
 
-STALE = pytest.mark.xfail(strict=True, reason="its schedules have changed: run `cake generalize` on an H100")
-
-
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[STALE] * (name == "knn")) for name in TABLED])
+@pytest.mark.parametrize("name", TABLED)
 def test_a_shipped_table_was_measured_on_the_present_schedules(name):
     family = TABLED[name]
     assert family.table.evidence["fingerprint"] == family.fingerprint(family.table), f"run `cake generalize {name}`"

@@ -7,15 +7,13 @@ to two centroids than to the origin.
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import reduce
-from operator import or_
 from typing import NamedTuple
 
 import cake
 from cake import Index, Layout, Registers, Scalar, Tensor, Tile, f32, i32
 from cake.helpers.argmax import KeepingArgmax
 from cake.kernels.kmeans.exact import Values, distances, nearest_by_warp, summation_error
-from cake.kernels.kmeans.rivals import Rivals, Shortlist, nearest_listed
+from cake.kernels.kmeans.rivals import Rivals, Shortlist, in_any_lane, nearest_listed
 from cake.kernels.kmeans.second_search import search_again
 from cake.kernels.kmeans.subsets import Among, Listed
 
@@ -132,11 +130,18 @@ class Listing:
     """The `l2` rivals of `points` that are in registers, beside an argmax over the same scores."""
 
     def __init__(self, layout: Layout, points: Tile, d: int) -> None:
-        self._squares = (points.to(f32) * points.to(f32)).sum(axis=1).relabel(layout.per_row)
-        self._rivals, self._d = Rivals(layout), d
+        self._points, self._rivals, self._d = points, Rivals(layout), d
+        # Only a positive score can matter, so the points' squared norms wait for the first.
+        self._squares, self._matters_from = cake.zeros(f32, layout.per_row), cake.zeros(f32, layout.per_row)
 
     def update(self, scores: Tile, first_col: Index, found: KeepingArgmax) -> None:
-        self._rivals.update(scores, first_col, found.best, *uncertainty(self._squares, self._d, "l2"))
+        with cake.when(in_any_lane(found.best > self._matters_from), rare=True):
+            with cake.when(~in_any_lane(self._squares != 0)):
+                values = self._points.to(f32)
+                self._squares.set((values * values).sum(axis=1).relabel(self._squares.layout))
+                self._matters_from.set(uncertainty(self._squares, self._d, "l2")[1])
+            margin = uncertainty(self._squares, self._d, "l2")[0]
+            self._rivals.update(scores, first_col, found.best, margin, self._matters_from)
 
     def store_labels(
         self,
@@ -191,7 +196,7 @@ def store_bounds(among: Among, squares: Tensor, points: Tile, batch: Index, firs
     """For the `points` from row `first`. `squares` starts as zeros, and keeps their squared norms for later calls."""
     bests, is_first_lane = found.best.across_lanes("max"), cake.lane() % found.best.layout.across == 0
     rows, known = first + cake.row_index(bests.layout), squares.load(bests.layout, at=(batch, first))
-    with cake.when(cake.ballot(reduce(or_, (known == 0).regs)) != 0, rare=True):
+    with cake.when(in_any_lane(known == 0), rare=True):
         known.set((points.to(f32) * points.to(f32)).sum(axis=1).relabel(bests.layout))
         cake.sync_warp()
         squares.store(known, at=(batch, first))

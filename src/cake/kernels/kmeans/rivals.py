@@ -50,6 +50,11 @@ class Shortlist:
         return (cake.popcount(_of_quad(self._top != 0)) > 1) | (_of_quad(self._top >> 16 != 0) != 0)
 
 
+def in_any_lane(flags: Tile) -> Scalar:
+    """Whether any element is set, in the whole warp."""
+    return cake.ballot(reduce(or_, flags.regs)) != 0
+
+
 def _of_quad(flag: Scalar) -> Scalar:
     return cake.ballot(flag) >> (cake.lane() & 28).bitcast(u32) & 15
 
@@ -63,7 +68,7 @@ class Rivals:
 
     def update(self, scores: Tile, first_col: Index, top: Tile, margin: Tile, matters_from: Tile) -> None:
         """`top` is each lane's greatest score, of this tile or of all so far."""
-        with cake.when(cake.ballot(reduce(or_, (top > matters_from).regs)) != 0, rare=True):
+        with cake.when(in_any_lane(top > matters_from), rare=True):
             best = cake.maximum(top.across_lanes("max"), self._best)
             floor = cake.where(best > matters_from, best - margin, math.nan)
             for shortlist, is_outdone in zip(self.shortlists, (self._best < floor).regs, strict=True):
