@@ -96,7 +96,7 @@ def trained_as(prefill: Callable[..., Any]) -> Callable[[Function], Function]:
             except NoBackward:
                 given = {**dict(zip(names, arguments, strict=False)), **named}
                 given = {name: value for name, value in given.items() if value is not None}
-                if not {"g", "beta"} <= given.keys() <= shared:
+                if "g" not in given or "beta" not in given or any(name not in shared for name in given):
                     raise
             return prefill(**given)
 
