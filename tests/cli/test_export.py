@@ -127,5 +127,6 @@ def test_a_folder_with_files_is_left_alone(cli, tmp_path):
 @needs_nvcc
 @pytest.mark.parametrize("name", ["kmeans-assign", "matmul", "knn", "linear", "attention", "fused-moe"])
 def test_an_export_passes_its_own_test_on_a_gpu(cli, tmp_path, name):
-    assert cli("export", name, "-o", tmp_path).status == 0
+    small_enough_to_check = ["--shape", "H=256,HB=2,F=128,FB=1,F2=256,F2B=2,E=8,R=2"] if name == "fused-moe" else []
+    assert cli("export", name, *small_enough_to_check, "-o", tmp_path).status == 0
     assert "_launch: 0 of" in make(tmp_path, "test")
