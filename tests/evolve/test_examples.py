@@ -31,6 +31,8 @@ def test_the_kept_clean_starts_open(cli, tmp_path, name):
 def test_the_kept_clean_starts_give_the_published_study(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(EXAMPLES.parent / "benchmarks/clean_starts", tmp_path / "runs"))
     assert "1.86x" in (table := cli("study", "kmeans-ir", "kmeans-cuda").out) and "1.96x" in table
+    assert "7.69x  7.25x  7.84x" in (table := cli("study", *sorted(Path("int4").iterdir())).out)
+    assert "7.91x  7.69x  8.03x" in table
 
 
 @pytest.mark.exhaustive
