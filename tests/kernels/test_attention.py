@@ -343,6 +343,12 @@ def test_every_dense_tiling_that_is_chosen_is_proved(size):
         assert report.verdict == "proved", render_report(report)
 
 
+@pytest.mark.parametrize(("tokens", "keys"), [(1024, 128), (3000, 128), (8192, 176), (16384, 176)])
+def test_only_long_unmasked_sequences_take_the_widest_blocks_of_keys(tokens, keys):
+    shape = {"B": 4, "H": 16, "G": 16, "T": tokens, "S": tokens, "D": 128}
+    assert tiling_for(target_named("sm_90a"), shape, False).keys == keys
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(("tokens", "tiling"), [(2, None), (70, Tiling("wgmma", staged=True))], ids=str)
 def test_any_timing_gives_the_right_result_over_pages(tokens, tiling):
